@@ -1,0 +1,156 @@
+"""The gradient engine: the one place where attacks run the attacker's model."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attacks.core.ball import per_image
+from attacks.core.losses import Loss
+from attacks.core.tuning import Precision, tuned
+from attacks.core.view import View
+from defenses.core.model import Model
+
+# Rounding differs with the batch an image is in. A win must be this share of the logits' spread to hold in any.
+_SAFE_SHARE = 1e-5
+
+
+class Evaluation(NamedTuple):
+    loss: Tensor
+    logits: Tensor  # the mean over members, keys and draws
+    labels: Tensor  # the model's own decision: for an ensemble, its vote
+    gradient: Tensor
+
+
+class Engine:
+    """Losses and gradients of the attacker's model, averaged over its keys and random draws, in batches that fit.
+
+    Ask for `fine` precision where small changes of the logits matter, as in a minimum-norm attack.
+    """
+
+    def __init__(self, view: View, rng: torch.Generator, precision: Precision = "fast") -> None:
+        if not view.models:
+            raise PermissionError("this attack uses weights, but does not list them in `needs`")
+        self.view = view
+        self.rng = rng
+        self.passes = [tuned(model, view.shape, precision) for model in view.models] * view.draws
+        # Dropping a fooled image is safe only if it is certain to fool the deployed model too.
+        self.exact = view.deployed and not view.traits.random
+        self._is_first_gradient = True
+
+    @torch.no_grad()
+    def logits(self, x: Tensor) -> Tensor:
+        return torch.cat([self._mean_logits(part) for part in x.split(self.view.batch)])
+
+    def gradient(self, x: Tensor, loss: Loss, *arguments: Tensor) -> Evaluation:
+        """`loss(logits, *arguments)` and its gradient at `x`. Each argument has one row per image."""
+        parts = [self._evaluate(part, loss, rest) for part, *rest in self._batches(x, *arguments)]
+        result = parts[0] if len(parts) == 1 else Evaluation(*map(torch.cat, zip(*parts, strict=True)))
+        if self._is_first_gradient:
+            self._is_first_gradient = False
+            self._note_useless(result.gradient)
+        result.gradient.nan_to_num_(nan=0.0, posinf=0.0, neginf=0.0)
+        return result
+
+    @torch.no_grad()
+    def confirm(self, x: Tensor, labels: Tensor, targeted: bool = False) -> Tensor:
+        """Which images, in float32 and by a safe margin, miss their label (or reach it, if it is a target)."""
+        verdicts = []
+        for part, part_labels in self._batches(x, labels):
+            logits = self._in_float32.logits(part, self.rng)
+            doubt = _SAFE_SHARE * (logits.amax(2, keepdim=True) - logits.amin(2, keepdim=True))
+            label = torch.nn.functional.one_hot(part_labels, logits.shape[2])
+            decision = self._in_float32.defense.vote(logits + (-doubt if targeted else doubt) * label)
+            verdicts.append((decision == part_labels) == targeted)
+        return torch.cat(verdicts)
+
+    @cached_property
+    def _in_float32(self) -> Model:
+        return tuned(self.view.models[0], self.view.shape, "exact")
+
+    def _batches(self, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        return zip(*(tensor.split(self.view.batch) for tensor in tensors), strict=True)
+
+    def _mean_logits(self, x: Tensor) -> Tensor:
+        return torch.stack([model.logits(x, self.rng).mean(0) for model in self.passes]).mean(0)
+
+    def _evaluate(self, x: Tensor, loss: Loss, arguments: list[Tensor]) -> Evaluation:
+        first, *rest = (self._one_pass(model, x, loss, arguments) for model in self.passes)
+        if not rest:
+            return first
+        losses, logits, _, gradients = (torch.stack(values) for values in zip(first, *rest, strict=True))
+        # A draw with a NaN gradient must not spoil the others.
+        return Evaluation(losses.mean(0), logits.mean(0), logits.mean(0).argmax(1), gradients.nanmean(0))
+
+    @torch.enable_grad()
+    def _one_pass(self, model: Model, x: Tensor, loss: Loss, arguments: list[Tensor]) -> Evaluation:
+        x = x.detach().requires_grad_(self.view.traits.tracks_gradients)
+        logits = model.logits(x, self.rng)
+        if len(logits) == 1:
+            value = loss(logits[0], *arguments)
+        else:  # a soft minimum, so that the effort goes to the members that are still right
+            losses = torch.stack([loss(member, *arguments) for member in logits])
+            value = math.log(len(logits)) - (-losses).logsumexp(0)
+        if value.requires_grad and x.requires_grad:
+            (gradient,) = torch.autograd.grad(value.sum(), x, materialize_grads=True)
+        else:
+            gradient = torch.zeros_like(x)
+        logits = logits.detach()
+        return Evaluation(value.detach(), logits.mean(0), model.defense.vote(logits), gradient)
+
+    def _note_useless(self, gradient: Tensor) -> None:
+        """Evidence for the audit, taken once because reading it makes the host wait for the device."""
+        flat = gradient.flatten(1)
+        self.view.notes["gradients"] += len(flat)
+        self.view.notes["zero_gradients"] += int((flat == 0).all(1).sum())
+        self.view.notes["non_finite_gradients"] += int((~flat.isfinite()).any(1).sum())
+
+
+class Best:
+    """Each image's best candidate so far, and which images are finished.
+
+    An attack offers every iterate and goes on with the images that `still_open` returns. `index` always holds the
+    positions, in the attack's own input, of the rows offered.
+    """
+
+    def __init__(self, engine: Engine, x: Tensor, labels: Tensor, targeted: bool = False) -> None:
+        self.engine = engine
+        self.labels = labels
+        self.targeted = targeted
+        self.images = x.clone()
+        self.loss = torch.full((len(x),), -torch.inf, device=x.device)
+        self.finished = torch.zeros(len(x), dtype=torch.bool, device=x.device)
+        self._unconfirmed = torch.zeros_like(self.finished)
+        self._offers = 0
+
+    def offer(self, index: Tensor, candidates: Tensor, result: Evaluation) -> None:
+        """Keep a candidate that has the highest loss yet. On the deployed model, one that fools it comes first."""
+        self._offers += 1
+        better = result.loss > self.loss[index]
+        if self.engine.exact:
+            fools, held = (result.labels == self.labels[index]) == self.targeted, self._unconfirmed[index]
+            better = torch.where(fools == held, better, fools) & ~self.finished[index]
+            self._unconfirmed[index] = held | (fools & better)
+        self.loss[index] = torch.where(better, result.loss, self.loss[index])
+        self.images[index] = torch.where(per_image(better), candidates, self.images[index])
+
+    def still_open(self, index: Tensor) -> Tensor | slice:
+        """Selects the rows of `index` to go on with. A GPU is asked only now and then, since the host must wait."""
+        if not self.engine.exact or (index.is_cuda and self._offers % 4):
+            return slice(None)
+        return ~self.finished[index] if self._settle() else slice(None)
+
+    def remaining(self) -> Tensor:
+        """The positions of all unfinished images, for the next restart or stage."""
+        self._settle()
+        return (~self.finished).nonzero()[:, 0]
+
+    def _settle(self) -> bool:
+        suspects = self._unconfirmed.nonzero()[:, 0]
+        if len(suspects):
+            self.finished[suspects] = self.engine.confirm(self.images[suspects], self.labels[suspects], self.targeted)
+            self._unconfirmed.zero_()
+        return len(suspects) > 0

@@ -1,0 +1,96 @@
+"""CUDA graphs of a frozen network's passes, so that Python launches one kernel where it would launch hundreds."""
+
+from collections import Counter
+from contextlib import nullcontext
+from typing import Any
+from weakref import proxy
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from defenses.core.architectures import Head
+from defenses.core.network import Network, full_float32
+
+_SMALLEST_BATCH = 32
+_CALLS_BEFORE_CAPTURE = 3  # these warm cuDNN up, and a shape that is used less would not repay its capture
+
+
+class GraphedForward:
+    """Stands in for `Network.forward`. Batches are padded to a power of two, so few shapes ever occur."""
+
+    def __init__(self, network: Network, tf32: bool) -> None:
+        self.network: Network = proxy(network)  # a cycle would hold GPU memory until the next collection
+        self.tf32 = tf32
+        # Replay skips Python, so only the built-in networks, known to be free of side effects, are captured.
+        self.capturable = isinstance(network.body, nn.Sequential) and isinstance(network.body[-1], Head)
+        self.calls: Counter[tuple[torch.Size, bool]] = Counter()
+        self.captures: dict[tuple[torch.Size, bool], _Capture] = {}
+
+    def __call__(self, x: Tensor) -> Tensor:
+        count = len(x)
+        if not self.capturable or not count:
+            return self.run(x)
+        padding = max(_SMALLEST_BATCH, 1 << (count - 1).bit_length()) - count
+        if padding:
+            x = functional.pad(x, (0, 0, 0, 0, 0, 0, 0, padding))
+        kind = (x.shape, x.requires_grad and torch.is_grad_enabled())
+        self.calls[kind] += 1
+        if self.calls[kind] <= _CALLS_BEFORE_CAPTURE:
+            return self.run(x)[:count]
+        if kind not in self.captures:
+            self.captures[kind] = _Capture(self, x, differentiable=kind[1])
+        logits: Tensor = _Replay.apply(x, self.captures[kind])
+        return logits[:count]
+
+    def run(self, x: Tensor) -> Tensor:
+        with nullcontext() if self.tf32 else full_float32():
+            return self.network.__class__.forward(self.network, x)
+
+
+class _Capture:
+    def __init__(self, forward: GraphedForward, example: Tensor, differentiable: bool) -> None:
+        self.replays = 0
+        self.input = example.detach().clone().requires_grad_(differentiable)
+        self.forward_graph, self.backward_graph = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+        stream = torch.cuda.Stream(example.device)
+        stream.wait_stream(torch.cuda.current_stream(example.device))
+        with torch.cuda.stream(stream), torch.set_grad_enabled(differentiable):
+            warm = forward.run(self.input)  # libraries set up a workspace per stream, which a capture must not see
+            if differentiable:
+                torch.autograd.grad(warm.sum(), self.input)
+            self.output_gradient = torch.zeros_like(warm)
+            del warm
+            stream.synchronize()
+            self.forward_graph.capture_begin()
+            self.output = forward.run(self.input)
+            self.forward_graph.capture_end()
+            if differentiable:
+                self.backward_graph.capture_begin(self.forward_graph.pool())
+                # Retained, so that a second backward pass finds the activations intact.
+                (self.gradient,) = torch.autograd.grad(self.output, self.input, self.output_gradient, retain_graph=True)
+                self.backward_graph.capture_end()
+        torch.cuda.current_stream(example.device).wait_stream(stream)
+
+    def replay(self, x: Tensor) -> None:
+        self.input.data.copy_(x)
+        self.forward_graph.replay()
+        self.replays += 1
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, capture: _Capture) -> Tensor:
+        capture.replay(x)
+        ctx.save_for_backward(x)
+        ctx.capture, ctx.replays = capture, capture.replays
+        return capture.output.detach().clone()
+
+    @staticmethod
+    def backward(ctx: Any, output_gradient: Tensor) -> tuple[Tensor, None]:
+        capture: _Capture = ctx.capture
+        if ctx.replays != capture.replays:  # the network ran again since, and overwrote these activations
+            capture.replay(ctx.saved_tensors[0])
+        capture.output_gradient.copy_(output_gradient)
+        capture.backward_graph.replay()
+        return capture.gradient.clone(), None

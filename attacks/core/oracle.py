@@ -1,0 +1,68 @@
+"""Counted queries to the deployed model."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attacks.core.tuning import batch_limit, tuned
+from defenses.core.defense import Shape
+from defenses.core.model import Model
+
+_TF32_DOUBT = 0.01  # a lead below this share of the logits' spread is computed again in float32
+
+
+class OutOfQueriesError(RuntimeError):
+    """An attack asked for more than the threat's budget."""
+
+
+class Answer(NamedTuple):
+    scores: Tensor  # the front member's output
+    labels: Tensor  # the final decision
+
+
+class Oracle:
+    """The deployed model as a service. Every row of a query is charged to the image that `index` names."""
+
+    def __init__(
+        self, model: Model, shape: Shape, images: int, rng: torch.Generator, *, gives_scores: bool, budget: int | None
+    ) -> None:
+        self._model, self._shape, self._rng = model, shape, rng
+        self._gives_scores = gives_scores
+        self.batch = batch_limit(shape, rng.device)
+        self.budget = budget
+        self.used = torch.zeros(images, dtype=torch.long, device=rng.device)
+
+    def affordable(self, queries: int) -> int:
+        """As many of these queries per image as the budget still allows."""
+        if self.budget is None or not len(self.used):
+            return queries
+        return min(queries, self.budget - int(self.used.max()))
+
+    def scores(self, x: Tensor, index: Tensor) -> Answer:
+        if not self._gives_scores:
+            raise PermissionError("this attack reads scores, but does not list them in `needs`")
+        return self._answer(x, index)
+
+    def labels(self, x: Tensor, index: Tensor) -> Tensor:
+        return self._answer(x, index).labels
+
+    @torch.no_grad()
+    def _answer(self, x: Tensor, index: Tensor) -> Answer:
+        if len(x) != len(index):
+            raise ValueError("a query needs one index per image")
+        used = self.used.index_add(0, index, torch.ones_like(index))
+        if self.budget is not None and bool((used > self.budget).any()):
+            raise OutOfQueriesError(f"the attack went past its budget of {self.budget} queries per image")
+        self.used = used
+        logits = torch.cat([self._logits(part) for part in x.split(self.batch)], dim=1)
+        return Answer(logits[0], self._model.defense.vote(logits))
+
+    def _logits(self, x: Tensor) -> Tensor:
+        logits = tuned(self._model, self._shape, "fine").logits(x, self._rng)
+        if x.is_cuda:
+            first, second = logits.topk(2).values.unbind(2)
+            close = (first - second < _TF32_DOUBT * (first - logits.amin(2))).any(0).nonzero()[:, 0]
+            if len(close):
+                logits[:, close] = tuned(self._model, self._shape, "exact").logits(x[close], self._rng)
+        return logits

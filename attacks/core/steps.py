@@ -1,0 +1,157 @@
+"""The one mechanism of all attacks: a chain of prepare steps, then at most one perturb step."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from attacks.core.ball import Ball, Norm
+from attacks.core.oracle import Oracle
+from attacks.core.threat import Grant, Threat
+from attacks.core.traits import probe
+from attacks.core.view import Setting, View, open_view
+from defenses.core.images import Images
+from defenses.core.model import Model
+from defenses.core.seeding import seeded
+
+State = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Step:
+    """Fields are registry parameters. The attributes below may be overridden plainly or as properties."""
+
+    @property
+    def needs(self) -> tuple[Grant, ...]:
+        """What the step uses. With `weights` comes the key, if the threat grants it."""
+        return ("weights",)
+
+    def unsupported(self, setting: Setting, threat: Threat) -> str | None:
+        """Why the step does not apply here, if it does not."""
+        return None
+
+    def require_positive(self, *names: str) -> None:
+        """For `__post_init__`: refuse fields that are given and not above zero."""
+        for name in names:
+            value = getattr(self, name)
+            if value is not None and not value > 0:
+                raise ValueError(f"{name} must be above 0")
+
+
+@dataclass(frozen=True)
+class Prepare(Step, ABC):
+    """Runs once per model, whatever the epsilon, and changes the attacker's idea of the model."""
+
+    @property
+    def gives(self) -> tuple[Grant, ...]:
+        """What later steps no longer need from the threat: a substitute gives weights."""
+        return ()
+
+    def fit(self, view: View, rng: torch.Generator) -> State:
+        """The costly part. Its result is cached."""
+        return {}
+
+    @abstractmethod
+    def apply(self, view: View, state: State) -> View:
+        """The view that later steps get. Copy a network before editing it."""
+
+
+@dataclass(frozen=True)
+class Perturb(Step, ABC):
+    """Proposes one adversarial image per source image. The judge decides whether it works."""
+
+    @property
+    def norms(self) -> tuple[Norm, ...]:
+        return ("linf",)
+
+    @property
+    def minimum_norm(self) -> bool:
+        """It looks for the smallest change that works, and may leave the ball; the judge counts only those inside."""
+        return False
+
+    def targets(self, y: Tensor, classes: int) -> Tensor | None:
+        """The labels aimed for: the next class, if the attack has a field `targeted` that is true."""
+        return (y + 1) % classes if getattr(self, "targeted", False) else None
+
+    @abstractmethod
+    def perturb(self, view: View, x: Tensor, y: Tensor, ball: Ball, rng: torch.Generator) -> Tensor:
+        """Images like `x`, in [0, 1] and inside the ball. `x` holds at least one image."""
+
+
+Chain = tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class Suite(Step, ABC):
+    """Stands for several chains, each of which attacks the images that those before it left."""
+
+    @abstractmethod
+    def chains(self, setting: Setting, threat: Threat) -> dict[str, Chain]:
+        """Named chains, cheapest first. The planner leaves out those that the threat does not permit."""
+
+
+def needs(chain: Sequence[Step]) -> frozenset[Grant]:
+    """What the chain needs from the threat."""
+    needed: set[Grant] = set()
+    given: set[Grant] = set()
+    for step in chain:
+        needed |= set(step.needs) - given
+        if isinstance(step, Prepare):
+            given |= set(step.gives)
+    return frozenset(needed)
+
+
+def grants_used(chain: Sequence[Step], setting: Setting, threat: Threat) -> frozenset[Grant]:
+    """The least that the chain's view must hold. Threats that agree on it share their results."""
+    needed = needs(chain)
+    return threat.grants(setting.traits.keyed) & (needed | {"key"} if "weights" in needed else needed)
+
+
+def why_not(chain: Sequence[Step], setting: Setting, threat: Threat) -> str | None:
+    """The reason that the chain does not apply, if there is one."""
+    if missing := needs(chain) - threat.grants(setting.traits.keyed):
+        return f"needs {' and '.join(sorted(missing))}, which the threat does not grant"
+    last = chain[-1]
+    if isinstance(last, Perturb):
+        if threat.norm not in last.norms:
+            return f"works in {' or '.join(last.norms)}, and the threat is in {threat.norm}"
+        if threat.eps is None and not last.minimum_norm:
+            return "needs a threat with an eps"
+    return next(filter(None, (step.unsupported(setting, threat) for step in chain)), None)
+
+
+def with_oracle(view: View, model: Model, step: Step, threat: Threat, images: int, rng: torch.Generator) -> View:
+    """Add a fresh count of queries to the deployed model, if the step makes any."""
+    if not {"scores", "labels"} & set(step.needs):
+        return view
+    budget = threat.budget(view.traits.keyed)
+    oracle = Oracle(model, view.shape, images, rng, gives_scores="scores" in step.needs, budget=budget)
+    oracle.batch = view.batch
+    return replace(view, granted_oracle=oracle)
+
+
+def run_chain(
+    chain: Sequence[Step], model: Model, x: Tensor, y: Tensor, threat: Threat, data: Images | None = None, seed: int = 0
+) -> Tensor:
+    """Attack a model without the harness: nothing is cached, judged or stored. Returns the proposed images."""
+    *preparations, last = chain
+    if not isinstance(last, Perturb):
+        raise ValueError("the last step must yield images")
+    with seeded(x.device, "chain", seed) as rng:
+        if threat.image == "released":
+            x, model = model.release(x, rng), model.after_release()
+        shape = (x.shape[1], x.shape[2], x.shape[3])
+        classes = model.logits(x[:1], rng).shape[2]
+        setting = Setting(defense=model.defense, shape=shape, classes=classes, traits=probe(model, x[:8]))
+        if reason := why_not(chain, setting, threat):
+            raise ValueError(f"the attack {reason}")
+        view = open_view(model, setting, grants_used(chain, setting, threat), rng, data)
+        for step in preparations:
+            if not isinstance(step, Prepare):
+                raise ValueError("only the last step may yield images")
+            view = step.apply(view, step.fit(view, rng))
+        return last.perturb(with_oracle(view, model, last, threat, len(x), rng), x, y, threat.ball, rng)

@@ -1,0 +1,87 @@
+"""What a model does, found by running it and never by asking it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from attacks.core.losses import margin
+from defenses.core.model import Classifier, Model
+from defenses.core.network import full_float32
+from defenses.core.seeding import seeded
+
+Gradient = Literal["true", "approximate", "none"]
+_DRAWS = 8  # a defense may be random on only some of its calls
+_STEP = 1e-4  # of the finite difference: far below one 8-bit level, far above float32's rounding
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    keyed: bool = False
+    random: bool = False
+    undeclared_randomness: bool = False  # it draws from somewhere other than `rng`
+    gradient: Gradient = "true"  # approximate: there is one, but finite differences disagree with it
+    tracks_gradients: bool = True  # false if it raises on an input that requires a gradient
+    probabilities: bool = False  # its outputs are probabilities where logits belong
+
+    @property
+    def needs_adaptive_attack(self) -> bool:
+        return self.keyed or self.random or self.gradient != "true"
+
+
+def probe(model: Model, x: Tensor) -> Traits:
+    """Run the model on a few images. Raises if it cannot classify them."""
+    with full_float32(), torch.no_grad():
+        draws = [_draw(model, x, own=draw, others=draw) for draw in range(_DRAWS)]
+        same_rng = [_draw(model, x, own=0, others=draw) for draw in range(1, _DRAWS)]
+        logits = draws[0][0]
+        try:
+            kinds = {_gradient_kind(member, x) for member in model.members}
+            tracks_gradients = True
+        except (RuntimeError, TypeError):  # NumPy and Pillow refuse tensors that require a gradient
+            kinds, tracks_gradients = {"none"}, False
+    return Traits(
+        keyed=any(member.key for member in model.members),
+        random=any(_differ(draws[0], other) for other in draws[1:]),
+        undeclared_randomness=any(_differ(draws[0], other) for other in same_rng),
+        gradient="none" if "none" in kinds else "approximate" if "approximate" in kinds else "true",
+        tracks_gradients=tracks_gradients,
+        probabilities=bool((logits >= 0).all() and ((logits.sum(2) - 1).abs() < 1e-4).all()),
+    )
+
+
+def _draw(model: Model, x: Tensor, own: int, others: int) -> tuple[Tensor, Tensor]:
+    with seeded(x.device, "probe", others):
+        rng = torch.Generator(x.device).manual_seed(own)
+        logits = model.logits(x.clone(), rng)
+        return logits, model.defense.vote(logits)
+
+
+def _differ(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> bool:
+    moved = (first[0] - second[0]).abs().max() > 1e-5 * first[0].abs().max()
+    return bool(moved) or not torch.equal(first[1], second[1])
+
+
+def _gradient_kind(classifier: Classifier, x: Tensor) -> Gradient:
+    """Compare the slope that the gradient promises, along its own sign, with the slope that is there."""
+
+    def run(images: Tensor) -> Tensor:
+        with seeded(x.device, "probe") as rng:
+            return classifier(images, rng)
+
+    with seeded(x.device, "jitter") as rng:  # away from the box's edges and the ties of flat regions
+        x = (0.02 + 0.94 * x + 0.02 * torch.rand(x.shape, generator=rng, device=x.device)).requires_grad_()
+    with torch.enable_grad():
+        logits = run(x.clone())
+        labels = logits.argmax(1)
+        if not logits.requires_grad:
+            return "none"
+        (gradient,) = torch.autograd.grad(margin(logits, labels).sum(), x, materialize_grads=True)
+    promised = gradient.abs().sum((1, 2, 3))
+    if not (promised > 0).any():
+        return "none"
+    step = _STEP * gradient.sign().nan_to_num()
+    found = (margin(run(x + step), labels) - margin(run(x - step), labels)) / (2 * _STEP)
+    agrees = (found / promised - 1).abs() < 0.15
+    return "true" if agrees.float().mean() >= 0.75 else "approximate"

@@ -1,0 +1,108 @@
+"""What an attack is allowed to see."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from attacks.core.oracle import Oracle
+from attacks.core.threat import Grant
+from attacks.core.traits import Traits
+from attacks.core.tuning import batch_limit
+from defenses.core.defense import Defense, Shape
+from defenses.core.images import Images
+from defenses.core.keys import random_secret
+from defenses.core.model import Model
+
+# (defense, most epochs, most images) -> a model that the attacker trained with the owner's recipe and their own key
+Trainer = Callable[[Defense, int | None, int | None], Model]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    """What every attacker knows, by Kerckhoffs's principle."""
+
+    defense: Defense
+    shape: Shape
+    classes: int
+    traits: Traits
+
+
+@dataclass(frozen=True, kw_only=True)
+class View(Setting):
+    """The setting, and those secrets that the threat grants. What is not granted is absent."""
+
+    device: torch.device
+    batch: int
+    models: tuple[Model, ...] = ()  # the attacker's idea of the model; several if they try several keys
+    deployed: bool = False  # `models` is one model, which decides just as the deployed one does
+    draws: int = 1  # passes to average in each gradient
+    granted_data: Images | None = None
+    granted_trainer: Trainer | None = None
+    granted_oracle: Oracle | None = None
+    notes: Counter[str] = field(default_factory=Counter)  # counts that an attack leaves for the audit
+
+    @property
+    def model(self) -> Model:
+        if not self.models:
+            raise _not_granted("weights")
+        return self.models[0]
+
+    @property
+    def data(self) -> Images:
+        """The training split."""
+        if self.granted_data is None:
+            raise _not_granted("data")
+        return self.granted_data
+
+    @property
+    def train(self) -> Trainer:
+        if self.granted_trainer is None:
+            raise _not_granted("data")
+        return self.granted_trainer
+
+    @property
+    def oracle(self) -> Oracle:
+        if self.granted_oracle is None:
+            raise _not_granted("scores or labels")
+        return self.granted_oracle
+
+    def believing(self, models: Iterable[Model]) -> View:
+        """The view of an attacker who goes on with these models in place of the ones they had."""
+        return replace(self, models=tuple(models), deployed=False)
+
+
+def open_view(
+    model: Model,
+    setting: Setting,
+    grants: frozenset[Grant],
+    rng: torch.Generator,
+    data: Images | None = None,
+    trainer: Trainer | None = None,
+) -> View:
+    """Cut a model down to the grants. An attacker with weights and no key starts from a random one."""
+    models: tuple[Model, ...] = ()
+    deployed = "weights" in grants and ("key" in grants or not setting.traits.keyed)
+    if "weights" in grants:
+        stolen = model if deployed else model.with_secret(random_secret(rng), setting.shape)
+        models = (copy.deepcopy(stolen),)  # whatever an attack does to it, the judge's model is untouched
+    return View(
+        defense=setting.defense,
+        shape=setting.shape,
+        classes=setting.classes,
+        traits=setting.traits,
+        device=rng.device,
+        batch=batch_limit(setting.shape, rng.device),
+        models=models,
+        deployed=deployed,
+        granted_data=data if "data" in grants else None,
+        granted_trainer=trainer if "data" in grants else None,
+    )
+
+
+def _not_granted(grant: str) -> PermissionError:
+    return PermissionError(f"this attack uses {grant}, but does not list that in `needs`")

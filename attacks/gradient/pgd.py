@@ -1,0 +1,69 @@
+"""FGSM and projected gradient descent."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from attacks.core.ball import Ball, Norm
+from attacks.core.engine import Best, Engine
+from attacks.core.losses import Loss, cross_entropy, margin_loss
+from attacks.core.steps import Perturb
+from attacks.core.view import View
+
+
+@dataclass(frozen=True, kw_only=True)
+class FGSM(Perturb):
+    """One step to the edge of the ball (Goodfellow, Shlens and Szegedy 2015)."""
+
+    @property
+    def norms(self) -> tuple[Norm, ...]:
+        return ("linf", "l2")
+
+    def perturb(self, view: View, x: Tensor, y: Tensor, ball: Ball, rng: torch.Generator) -> Tensor:
+        gradient = Engine(view, rng).gradient(x, cross_entropy, y).gradient
+        return ball.project(x, x + ball.radius * ball.ascent(gradient))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PGD(Perturb):
+    """Projected gradient descent (Madry et al. 2018; equation 4.7). Returns its best iterate, not its last."""
+
+    steps: int = 50
+    step_size: float | None = None  # eps / 4 if not given
+    restarts: int = 1
+    random_start: bool = True
+    loss: Literal["ce", "margin"] = "ce"
+    targeted: bool = False
+
+    def __post_init__(self) -> None:
+        self.require_positive("steps", "step_size", "restarts")
+
+    @property
+    def norms(self) -> tuple[Norm, ...]:
+        return ("linf", "l2")
+
+    def perturb(self, view: View, x: Tensor, y: Tensor, ball: Ball, rng: torch.Generator) -> Tensor:
+        engine = Engine(view, rng)
+        targets = self.targets(y, view.classes)
+        labels = y if targets is None else targets
+        step_size = self.step_size or ball.radius / 4
+        best = Best(engine, x, labels, self.targeted)
+        for _ in range(self.restarts):
+            index = best.remaining()
+            source = x[index]
+            current = ball.sample(source, rng) if self.random_start else source
+            for _ in range(self.steps + 1):  # one more pass scores the last step
+                if not len(index):
+                    break
+                result = engine.gradient(current, self._loss(), labels[index])
+                best.offer(index, current, result)
+                current = ball.project(source, current.add(ball.ascent(result.gradient), alpha=step_size))
+                keep = best.still_open(index)
+                index, source, current = index[keep], source[keep], current[keep]
+        return best.images
+
+    def _loss(self) -> Loss:
+        loss = cross_entropy if self.loss == "ce" else margin_loss
+        return (lambda logits, targets: -loss(logits, targets)) if self.targeted else loss

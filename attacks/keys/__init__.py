@@ -1,0 +1,1 @@
+"""Steps that guess or recover a secret key."""

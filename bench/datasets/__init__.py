@@ -1,0 +1,1 @@
+"""Data sets: each kind of source is a module here."""

@@ -1,0 +1,28 @@
+"""What the harness needs of a data set."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+
+from defenses.core.defense import Shape
+from defenses.core.images import Images
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Dataset:
+    train: Images | None  # absent from a data set that only evaluates given weights
+    test: Images
+    shape: Shape
+    classes: tuple[str, ...]
+    mean: tuple[float, ...]  # per channel, for the normalisation inside a network that is trained here
+    std: tuple[float, ...]
+    digest: str  # changes with the images, labels or preprocessing, and not with paths or file formats
+
+
+@dataclass(frozen=True)
+class Source(ABC):
+    """Where a data set comes from. Fields are registry parameters; a `Path` arrives absolute."""
+
+    @abstractmethod
+    def load(self, data_folder: Path) -> Dataset:
+        """Raises InputError, naming the file and the fix, for data that are missing, damaged or ambiguous."""

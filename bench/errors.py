@@ -1,0 +1,16 @@
+"""Errors that are the user's to fix. The command line prints them without a traceback and exits with status 2."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """Bad input. The message names the cause and the fix."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> str:
+    """A message for a name that is not among the known ones."""
+    names = sorted(known)
+    if close := get_close_matches(name, names, n=1):
+        return f"unknown {kind} '{name}'; did you mean '{close[0]}'?"
+    return f"unknown {kind} '{name}'; " + (f"choose from {', '.join(names)}" if names else "there are none")

@@ -1,0 +1,21 @@
+"""Defenses of image classifiers, as a plain torch library. Each shipped defense is a module of this package."""
+
+from defenses.core.defense import Defense, Shape, straight_through
+from defenses.core.keys import Key, KeySpace, Mask, Permutation, Seed, draw_key, permute, select
+from defenses.core.model import Classifier, Model
+
+__all__ = [
+    "Classifier",
+    "Defense",
+    "Key",
+    "KeySpace",
+    "Mask",
+    "Model",
+    "Permutation",
+    "Seed",
+    "Shape",
+    "draw_key",
+    "permute",
+    "select",
+    "straight_through",
+]

@@ -1,0 +1,1 @@
+"""What every defense stands on: the contract, keys, networks and training."""

@@ -1,0 +1,103 @@
+"""The built-in networks. Each is a sequence of named stages: `stem`, `layer1` and up, `head`."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from defenses.core.defense import Shape
+
+
+def convolution(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> nn.Sequential:
+    return nn.Sequential(nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs))
+
+
+class PaddedShortcut(nn.Module):
+    """Subsample and pad the channels with zeros (option A of He et al. 2016)."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.padding = (outputs - inputs) // 2
+        self.stride = stride
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.pad(x[:, :, :: self.stride, :: self.stride], (0, 0, 0, 0, self.padding, self.padding))
+
+
+def projected_shortcut(inputs: int, outputs: int, stride: int) -> nn.Module:
+    return convolution(inputs, outputs, 1, stride)
+
+
+Shortcut = Callable[[int, int, int], nn.Module]
+
+
+class ResidualBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int, shortcut: Shortcut) -> None:
+        super().__init__()
+        self.first = convolution(inputs, outputs, stride=stride)
+        self.second = convolution(outputs, outputs)
+        self.shortcut = nn.Identity() if (inputs, stride) == (outputs, 1) else shortcut(inputs, outputs, stride)
+
+    def forward(self, x: Tensor) -> Tensor:
+        residual: Tensor = self.second(self.first(x).relu_())
+        return residual.add_(self.shortcut(x)).relu_()
+
+
+class Head(nn.Module):
+    """Average to a `grid` x `grid` map, then a linear layer."""
+
+    def __init__(self, channels: int, classes: int, grid: int = 1) -> None:
+        super().__init__()
+        self.grid = grid
+        self.linear = nn.Linear(channels * grid * grid, classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # In bfloat16 logits would tie and margins would move in steps.
+        with torch.autocast(x.device.type, enabled=False):
+            logits: Tensor = self.linear(functional.adaptive_avg_pool2d(x.float(), self.grid).flatten(1))
+        return logits
+
+
+def _stages(stem: nn.Module, layers: Sequence[nn.Module], head: Head) -> nn.Sequential:
+    named = {f"layer{number}": layer for number, layer in enumerate(layers, 1)}
+    return nn.Sequential(OrderedDict(stem=stem, **named, head=head))
+
+
+def _resnet(shape: Shape, classes: int, widths: Sequence[int], depth: int, shortcut: Shortcut) -> nn.Sequential:
+    layers = []
+    for index, width in enumerate(widths):
+        first = ResidualBlock(widths[max(index - 1, 0)], width, 2 if index else 1, shortcut)
+        layers.append(nn.Sequential(first, *(ResidualBlock(width, width, 1, shortcut) for _ in range(depth - 1))))
+    return _stages(convolution(shape[0], widths[0]).append(nn.ReLU(inplace=True)), layers, Head(widths[-1], classes))
+
+
+def resnet18(shape: Shape, classes: int) -> nn.Module:
+    """The CIFAR ResNet-18 of the thesis's chapters 4 and 5: a 3 x 3 stem and no max-pool."""
+    return _resnet(shape, classes, (64, 128, 256, 512), 2, projected_shortcut)
+
+
+def resnet20(shape: Shape, classes: int) -> nn.Module:
+    """The CIFAR ResNet-20 of the thesis's chapter 3 (He et al. 2016)."""
+    network = _resnet(shape, classes, (16, 32, 64), 3, PaddedShortcut)
+    for module in network.modules():
+        if isinstance(module, nn.Conv2d | nn.Linear):
+            nn.init.kaiming_normal_(module.weight)
+    return network
+
+
+def small(shape: Shape, classes: int) -> nn.Module:
+    """Three strided convolutions, which train in seconds on a CPU."""
+    stem, *layers = (
+        convolution(inputs, outputs, stride=2).append(nn.ReLU(inplace=True))
+        for inputs, outputs in ((shape[0], 16), (16, 32), (32, 64))
+    )
+    return _stages(stem, layers, Head(64, classes, grid=4))
+
+
+ARCHITECTURES: dict[str, Callable[[Shape, int], nn.Module]] = {
+    "resnet18": resnet18,
+    "resnet20": resnet20,
+    "small": small,
+}

@@ -1,0 +1,69 @@
+"""The contract that every defense fulfils."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from defenses.core.keys import Key, KeySpace
+
+if TYPE_CHECKING:
+    from defenses.core.model import Classifier
+    from defenses.core.network import Network
+
+Shape = tuple[int, int, int]  # channels, height, width
+
+
+@dataclass(frozen=True)
+class Defense:
+    """A way to train and run a classifier. Fields are registry parameters; it holds no secret and no weights.
+
+    An image goes through `release`, `transform` and `logits`. Images are float32 NCHW in [0, 1] and must not be
+    changed in place. Draw any randomness from `rng`, which lives on the images' device.
+    """
+
+    def validate(self, shape: Shape) -> None:
+        """Raise ValueError, naming the fix, if images of this shape cannot be defended."""
+
+    def key_space(self, shape: Shape) -> KeySpace:
+        """The named parts of the key. Empty for a defense without one."""
+        return {}
+
+    def adapt(self, network: Network, shape: Shape) -> Network:
+        """Change the architecture of a new network, before it is trained or loaded."""
+        return network
+
+    def release(self, x: Tensor, key: Key, rng: torch.Generator) -> Tensor:
+        """What the image's owner does before sending it. The `channel` threat perturbs the result."""
+        return x
+
+    def transform(self, x: Tensor, key: Key, rng: torch.Generator) -> Tensor:
+        """What the model's owner does to an image before the network sees it."""
+        return x
+
+    def logits(self, network: Network, x: Tensor, key: Key, rng: torch.Generator) -> Tensor:
+        """Run the network on transformed images."""
+        return network(x)
+
+    def loss(self, classifier: Classifier, x: Tensor, y: Tensor, rng: torch.Generator) -> Tensor:
+        """The training loss of a batch of augmented source images."""
+        return functional.cross_entropy(classifier(x, rng), y)
+
+    def members(self) -> tuple[Defense, ...]:
+        """The defenses that get a network and a key each. The first is the front member, whose scores are public."""
+        return (self,)
+
+    def vote(self, logits: Tensor) -> Tensor:
+        """The final labels, from logits of shape (members, images, classes)."""
+        return logits[0].argmax(1)
+
+
+def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
+    """`value`, with the gradient of `surrogate` (BPDA; Athalye, Carlini and Wagner 2018)."""
+    if not surrogate.requires_grad:
+        return value
+    return value.detach() + (surrogate - surrogate.detach())

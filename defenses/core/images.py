@@ -1,0 +1,58 @@
+"""Labelled images, as training and attacks read them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+
+class Images(ABC):
+    """One split of a data set. Its order is a fixed shuffle, so the first n images are a fair sample."""
+
+    labels: Tensor
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @abstractmethod
+    def read(self, indices: Tensor, device: torch.device) -> Tensor:
+        """Those images as float32 NCHW in [0, 1]."""
+
+    def take(self, start: int, stop: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        indices = torch.arange(start, min(stop, len(self)))
+        return self.read(indices, device), self.labels[indices].to(device)
+
+    def head(self, count: int, device: torch.device) -> "Images":
+        """The first `count` images as a split of their own, in memory."""
+        return TensorImages(*self.take(0, count, device))
+
+    def batches(self, size: int, rng: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
+        """One epoch in a random order, on the generator's device."""
+        labels = self.labels.to(rng.device)
+        for indices in self.epoch_order(size, rng):
+            yield self.read(indices, rng.device), labels[indices]
+
+    def epoch_order(self, size: int, rng: torch.Generator) -> tuple[Tensor, ...]:
+        """Full batches only: a short last one is a new shape for the device, and BatchNorm refuses a lone image."""
+        order = torch.randperm(len(self), generator=rng, device=rng.device)
+        return order.split(size)[: self.batch_count(size)]
+
+    def batch_count(self, size: int) -> int:
+        return max(len(self) // size, 1)
+
+
+class TensorImages(Images):
+    """Images in memory, as uint8 or float32. They move to the device that reads them, and stay there."""
+
+    def __init__(self, pixels: Tensor, labels: Tensor) -> None:
+        self.pixels = pixels
+        self.labels = labels.cpu()
+
+    def read(self, indices: Tensor, device: torch.device) -> Tensor:
+        self.pixels = self.pixels.to(device)
+        return to_float(self.pixels[indices.to(device)])
+
+
+def to_float(pixels: Tensor) -> Tensor:
+    return pixels.float().div_(255) if pixels.dtype == torch.uint8 else pixels

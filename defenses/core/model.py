@@ -1,0 +1,83 @@
+"""A defense joined with weights and keys."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from defenses.core.defense import Defense, Shape
+from defenses.core.keys import Key, derive, draw_key
+from defenses.core.network import Network
+
+
+@dataclass(frozen=True, eq=False)
+class Classifier:
+    """One network behind one defense and one key."""
+
+    defense: Defense
+    network: Network
+    key: Key = field(default_factory=dict, repr=False)
+    released: bool = False  # its inputs have been through `Defense.release` already
+
+    def preprocess(self, x: Tensor, rng: torch.Generator) -> Tensor:
+        if not self.released:
+            x = self.defense.release(x, self.key, rng)
+        return self.defense.transform(x, self.key, rng)
+
+    def __call__(self, x: Tensor, rng: torch.Generator) -> Tensor:
+        return self.defense.logits(self.network, self.preprocess(x, rng), self.key, rng)
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """What is deployed: one classifier, or several that vote."""
+
+    defense: Defense
+    members: tuple[Classifier, ...]
+
+    @classmethod
+    def build(cls, defense: Defense, networks: Sequence[Network], shape: Shape, secret: bytes) -> Model:
+        members = (Classifier(member, network) for member, network in zip(defense.members(), networks, strict=True))
+        return cls(defense, tuple(members)).with_secret(secret, shape)
+
+    def logits(self, x: Tensor, rng: torch.Generator) -> Tensor:
+        """Every member's logits, as (members, images, classes)."""
+        return torch.stack([member(x, rng) for member in self.members])
+
+    def predict(self, x: Tensor, rng: torch.Generator) -> Tensor:
+        return self.defense.vote(self.logits(x, rng))
+
+    def release(self, x: Tensor, rng: torch.Generator) -> Tensor:
+        return self.defense.release(x, self.members[0].key, rng)
+
+    def with_members(self, members: Iterable[Classifier]) -> Model:
+        return replace(self, members=tuple(members))
+
+    def with_keys(self, keys: Iterable[Key]) -> Model:
+        return self.with_members(replace(member, key=key) for member, key in zip(self.members, keys, strict=True))
+
+    def with_networks(self, networks: Iterable[Network]) -> Model:
+        pairs = zip(self.members, networks, strict=True)
+        return self.with_members(replace(member, network=network) for member, network in pairs)
+
+    def with_secret(self, secret: bytes, shape: Shape) -> Model:
+        return self.with_keys(
+            draw_key(member.defense.key_space(shape), member_secret(secret, index), member.network.device)
+            for index, member in enumerate(self.members)
+        )
+
+    def after_release(self) -> Model:
+        """The part of the model that lies past the channel. Members still do any release of their own."""
+        return self.with_members(replace(member, released=member.defense == self.defense) for member in self.members)
+
+    def undefended(self) -> Model:
+        """The same weights on plain images, with no key."""
+        return self.with_members(Classifier(Defense(), member.network) for member in self.members)
+
+
+def member_secret(secret: bytes, index: int) -> bytes:
+    """The front member keeps the model's secret, so it shares its training with the same defense standing alone."""
+    return derive(secret, f"member {index}") if index else secret

@@ -1,0 +1,76 @@
+"""A network as the rest of the project sees it: [0, 1] images in, float32 logits out."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+
+class Network(nn.Module):
+    """Any classifying module, with its input normalisation inside and a switch for reduced precision."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, body: nn.Module, mean: Sequence[float] = (0.0,), std: Sequence[float] = (1.0,)) -> None:
+        super().__init__()
+        self.body = body
+        self.bfloat16 = False
+        self.memory_format = torch.contiguous_format
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
+
+    @property
+    def device(self) -> torch.device:
+        return self.mean.device
+
+    def normalize(self, x: Tensor) -> Tensor:
+        # `to` also sets the strides of one-channel images, which `contiguous` leaves as they are.
+        return ((x - self.mean) / self.std).to(memory_format=self.memory_format)
+
+    def precision(self) -> AbstractContextManager[object]:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16, cache_enabled=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.normalize(x)
+        with self.precision():
+            logits: Tensor = self.body(x)
+        return logits.float()
+
+    if TYPE_CHECKING:
+
+        def __call__(self, x: Tensor) -> Tensor: ...
+
+    def freeze(self) -> "Network":
+        return self.eval().requires_grad_(False)
+
+    def lay_out(self, memory_format: torch.memory_format) -> None:
+        self.memory_format = memory_format
+        self.to(memory_format=memory_format)  # type: ignore[call-overload]
+
+    def prefer_channels_last(self, example: Tensor) -> None:
+        """Switch to the layout in which convolutions are fastest, unless the module cannot run in it."""
+        was_training = self.training
+        self.eval().lay_out(torch.channels_last)
+        try:
+            with torch.no_grad():
+                self(example)
+        except RuntimeError:  # `Tensor.view` refuses channels-last feature maps, and many networks flatten with it
+            self.lay_out(torch.contiguous_format)
+        self.train(was_training)
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware computes in bfloat16. Emulating it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+@contextmanager
+def full_float32() -> Iterator[None]:
+    """Turn off TF32, with which cuDNN by default rounds a float32 convolution's inputs to 10 bits."""
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield

@@ -1,0 +1,10 @@
+"""No defense: the baseline."""
+
+from dataclasses import dataclass
+
+from defenses.core.defense import Defense
+
+
+@dataclass(frozen=True)
+class Standard(Defense):
+    """An ordinary classifier, trained on plain images."""

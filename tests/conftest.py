@@ -1,0 +1,55 @@
+"""Fixtures for every test: real images, and small models trained on them once."""
+
+import functools
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from defenses.core.recipe import Recipe
+from defenses.core.training import Training
+from tests.support import CPU, SECRET, fashion, new_model
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def rng():
+    return torch.Generator().manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def train_data():
+    return fashion("train")
+
+
+@pytest.fixture(scope="session")
+def batch():
+    """200 test images and their labels."""
+    return fashion("test").take(0, 200, CPU)
+
+
+@pytest.fixture(scope="session")
+def trained(train_data):
+    """`trained(defense)`: a small model, shared between tests, so never edit it."""
+
+    @functools.cache
+    def train(defense, epochs=2, secret=SECRET):
+        model = new_model(defense, secret=secret)
+        for member in model.members:
+            Training(member, train_data, Recipe(epochs=epochs, lr=0.05, crop_padding=0), seed=0).run()
+        return model
+
+    return train
+
+
+@pytest.fixture(scope="session")
+def cifar10_folder():
+    folder = Path(os.environ.get("BENCH_DATA", "unset"))
+    if not any(folder.glob("cifar-10-batches-*")):
+        pytest.skip("needs CIFAR-10 in the folder that BENCH_DATA names")
+    return folder

@@ -1,0 +1,46 @@
+"""Plain helpers that tests share."""
+
+from importlib.resources import files
+
+import numpy as np
+import torch
+
+from defenses import Model
+from defenses.core.architectures import small
+from defenses.core.images import TensorImages
+from defenses.core.network import Network
+from defenses.core.seeding import seeded
+from defenses.standard import Standard
+
+CPU = torch.device("cpu")
+SECRET = bytes(range(32))
+GREY = (1, 32, 32)
+
+
+def fashion(split):
+    arrays = np.load(files("bench") / "datasets/fashion_sample/images.npz")
+    return TensorImages(torch.from_numpy(arrays[f"x_{split}"]), torch.from_numpy(arrays[f"y_{split}"]).long())
+
+
+def new_model(defense, shape=GREY, classes=10, secret=SECRET, architecture=small):
+    """An untrained, frozen model."""
+    with seeded(CPU, "weights"):
+        networks = [
+            member.adapt(Network(architecture(shape, classes), [0.25], [0.35]), shape).freeze()
+            for member in defense.members()
+        ]
+    return Model.build(defense, networks, shape, secret)
+
+
+def linear_model(shape, classes):
+    """A linear model and its layer. The best attack on it is known in closed form."""
+    with seeded(CPU, "weights"):
+        layer = torch.nn.Linear(int(np.prod(shape)), classes)
+    network = Network(torch.nn.Sequential(torch.nn.Flatten(), layer)).freeze()
+    return Model.build(Standard(), [network], shape, SECRET), layer
+
+
+@torch.no_grad()
+def accuracy(model, x, y, seed=0):
+    """In percent."""
+    return 100 * (model.predict(x, torch.Generator(x.device).manual_seed(seed)) == y).float().mean().item()
