@@ -1,0 +1,52 @@
+"""What every source does alike: the fixed shuffle, the channel statistics and the digest."""
+
+import hashlib
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from bench.datasets.base import Dataset
+from defenses.core.defense import Shape
+from defenses.core.images import Images
+
+Statistics = tuple[tuple[float, ...], tuple[float, ...]]  # the mean and standard deviation of each channel
+
+MAX_SIDE = 4096
+MAX_CLASSES = 100_000
+VALUES_FOR_STATISTICS = 2**22  # as many as 1,365 CIFAR images hold
+MIN_IMAGES_FOR_STATISTICS = 128
+
+
+def fixed_shuffle(count: int) -> NDArray[np.intp]:
+    """A permutation drawn from a hash, because NumPy and torch may change their generators between versions."""
+    ranks = np.frombuffer(hashlib.shake_256(b"image order").digest(8 * count), dtype=">u8")
+    return np.argsort(ranks, kind="stable")
+
+
+def numbered(count: int) -> tuple[str, ...]:
+    """Names for classes that have none."""
+    return tuple(map(str, range(count)))
+
+
+def assemble(
+    train: Images | None,
+    test: Images,
+    shape: Shape,
+    classes: tuple[str, ...],
+    content: str,
+    statistics: Statistics | None = None,
+) -> Dataset:
+    """`content` identifies the pixels and labels of both splits. Statistics are measured unless given."""
+    mean, std = statistics or _measure(train or test, shape)
+    digest = hashlib.sha256(repr((content, shape, len(classes), mean, std)).encode()).hexdigest()
+    return Dataset(train=train, test=test, shape=shape, classes=classes, mean=mean, std=std, digest=digest)
+
+
+def _measure(images: Images, shape: Shape) -> Statistics:
+    count = max(VALUES_FOR_STATISTICS // int(np.prod(shape)), MIN_IMAGES_FOR_STATISTICS)
+    x = images.take(0, count, torch.device("cpu"))[0].numpy()
+    # Rounded, so that the order of summation does not reach the digest.
+    mean = x.mean((0, 2, 3), dtype=np.float64).round(4)
+    std = x.std((0, 2, 3), dtype=np.float64).round(4)
+    return tuple(mean.tolist()), tuple(np.where(std > 0, std, 1.0).tolist())
