@@ -12,7 +12,6 @@ from bench.datasets.arrays import from_arrays
 from bench.datasets.assembly import Statistics
 from bench.datasets.base import Dataset, Source
 from bench.datasets.download import Download, reading
-from bench.errors import InputError
 
 SHAPE = (3, 32, 32)
 PIXELS = 3 * 32 * 32
