@@ -46,7 +46,7 @@ class Blockwise(Defense):
     password: str | None = None  # a public FFX password; without one, the password is part of the key
 
     def __post_init__(self) -> None:
-        if not self.transforms or len(set(self.transforms)) < len(self.transforms):
+        if not self.transforms or len({"shf", "neg", "ffx"}.intersection(self.transforms)) < len(self.transforms):
             raise ValueError("transforms must list one or more of shf, neg and ffx, each once")
 
     def validate(self, shape: Shape) -> None:

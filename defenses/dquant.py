@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from defenses.bit_depth import check_bits
 from defenses.core.defense import Defense, straight_through
 from defenses.core.keys import Key
 
@@ -17,8 +18,7 @@ class DoubleQuantization(Defense):
     dither: bool = True
 
     def __post_init__(self) -> None:
-        if not 1 <= self.bits <= 8:
-            raise ValueError("bits must be from 1 to 8")
+        check_bits(self.bits)
 
     def release(self, x: Tensor, key: Key, rng: torch.Generator) -> Tensor:
         reduce = floyd_steinberg if self.dither else quantize
