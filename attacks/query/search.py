@@ -1,6 +1,7 @@
 """What all score-based attacks share: reading answers, keeping the best candidate, and knowing when to stop."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -23,33 +24,43 @@ _RECHECK_EVERY = 4  # candidates after which a random model is asked about the b
 class Search:
     """The images still under attack, each with its best candidate. All of them spend queries in step.
 
-    `index`, `source`, `labels` and `best` have a row per open image, and shrink as images are fooled. On a random
+    `index`, `source` and `best` have a row per open image, and shrink as images are fooled. On a random
     model none ever leaves: a wrong answer may be luck, and a lower margin makes the next one likelier.
     """
 
     def __init__(self, view: View, x: Tensor, y: Tensor, queries: int, stop: Stop) -> None:
-        self._view, self._stop = view, stop
-        self._images = x.clone()
+        self._view, self._y, self._stop = view, y, stop
+        self.x, self._images = x, x.clone()
         self._draws = _DRAWS if view.traits.random else 1
         self._offers = 0
         self.left = view.oracle.affordable(queries)
         self.index = torch.arange(len(x), device=x.device)
-        self.source, self.labels, self.best = x, y, x
+        self.source, self._labels, self.best = x, y, x
         self.forget()
         if self.affords_offer():
             self.offer(x)  # an image that is misclassified already stays as it is
 
-    def affords_offer(self, probes: int = 0) -> bool:
-        """Whether an image is open and has the queries for this many probes and then an offer."""
-        return len(self.index) > 0 and self.left >= probes + self._draws
+    @property
+    def spare(self) -> int:
+        """The queries per image that are left beyond one offer."""
+        return self.left - self._draws
+
+    def affords_offer(self, besides: int = 0) -> bool:
+        return len(self.index) > 0 and self.spare >= besides
 
     def forget(self) -> None:
         """Let the next candidate replace the best one, whatever its margin."""
         self._margin = torch.full((len(self.index),), torch.inf, device=self.index.device)
 
-    def probe(self, points: Tensor) -> Tensor:
-        """The log-scores, as (samples, images, classes), of points given as (samples, images, C, H, W)."""
-        return self._ask(points)[0]
+    def groups(self, samples: int) -> Iterator[Tensor]:
+        """Pay for a probe of each open image. Yields their positions in `x`, few enough at a time to fit in memory."""
+        self.left -= samples
+        yield from self.index.split(max(4 * self._view.batch // samples, 1))
+
+    def probe(self, points: Tensor, index: Tensor) -> Tensor:
+        """The margins, as (samples, images), of a group's points, given as (samples, images, C, H, W)."""
+        scores = self._ask(points, index)[0]
+        return margin(scores.flatten(0, 1), self._y[index].repeat(len(points))).view(len(points), -1)
 
     def offer(self, candidates: Tensor) -> None:
         """Keep each candidate that is no worse than the best so far. Ties move, which crosses a plateau."""
@@ -67,10 +78,9 @@ class Search:
     def result(self) -> Tensor:
         return self._images.index_copy(0, self.index, self.best)
 
-    def _ask(self, points: Tensor) -> tuple[Tensor, Tensor]:
+    def _ask(self, points: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
         samples = len(points)
-        self.left -= samples
-        scores, votes = self._view.oracle.scores(points.flatten(0, 1), self.index.repeat(samples))
+        scores, votes = self._view.oracle.scores(points.flatten(0, 1), index.repeat(samples))
         decisions = votes if self._stop == "vote" else scores.argmax(1)
         if self._view.traits.probabilities:
             scores = scores.clamp_min(torch.finfo(scores.dtype).tiny).log()
@@ -78,21 +88,22 @@ class Search:
 
     def _measure(self, candidates: Tensor) -> tuple[Tensor, Tensor]:
         """Each candidate's margin, and whether it is certain to fool the model."""
-        draws, decisions = self._ask(candidates.expand(self._draws, *candidates.shape))
+        self.left -= self._draws
+        draws, decisions = self._ask(candidates.expand(self._draws, *candidates.shape), self.index)
         scores = draws.mean(0)
-        margins = margin(scores, self.labels)
+        margins = margin(scores, self._labels)
         if self._view.traits.random:
             fooled = torch.zeros_like(margins, dtype=torch.bool)
         else:
             lowest, highest = scores.nan_to_num(neginf=0.0).aminmax(dim=1)
-            fooled = (decisions[0] != self.labels) & ~(margins.abs() < _SAFE_SHARE * (highest - lowest))
+            fooled = (decisions[0] != self._labels) & ~(margins.abs() < _SAFE_SHARE * (highest - lowest))
         return margins.nan_to_num(nan=torch.inf), fooled
 
     def _close(self, fooled: Tensor) -> None:
         keep = (~fooled).nonzero()[:, 0]
         if len(keep) < len(self.index):
             self._images[self.index] = self.best
-            self.index, self.source, self.labels = self.index[keep], self.source[keep], self.labels[keep]
+            self.index, self.source, self._labels = self.index[keep], self.source[keep], self._labels[keep]
             self.best, self._margin = self.best[keep], self._margin[keep]
 
 

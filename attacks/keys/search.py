@@ -1,0 +1,169 @@
+"""Estimating a key by swapping its entries (thesis, Algorithms 2, 3 and 4)."""
+
+import hashlib
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from attacks.core.steps import Prepare, State
+from attacks.core.threat import Grant, Threat
+from attacks.core.view import Setting, View
+from attacks.keys.scoring import KeyScorer
+from attacks.keys.state import keys_to_state, with_state_keys
+from defenses.core.defense import Defense, Shape
+from defenses.core.keys import Key, Mask, Permutation, random_secret
+
+Parts = dict[str, NDArray[np.generic]]  # the searched parts of a key; on the host, where comparing them is free
+
+
+class Move(NamedTuple):
+    """Swap two entries of a part, or flip one bit if both positions are the same."""
+
+    part: str
+    first: int
+    second: int
+
+    def applied(self, parts: Parts) -> Parts:
+        values = parts[self.part].copy()
+        if self.first == self.second:
+            values[self.first] = not values[self.first]
+        else:
+            values[self.first], values[self.second] = values[self.second], values[self.first]
+        return parts | {self.part: values}
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeySearch(Prepare):
+    """From a random key, keep each swap that raises the accuracy on a batch of training images.
+
+    Algorithm 2 swaps neighbours as bubble sort does, Algorithm 4 tries every pair once, and Algorithm 3 does that
+    `sweeps` times. Swaps keep a mask's number of ones, so a sweep over a free mask starts by flipping each bit.
+    The members of an ensemble are searched one by one, each on its own accuracy.
+    """
+
+    algorithm: Literal[2, 3, 4] = 3
+    sweeps: int = 10  # of Algorithm 3
+    images: int = 128
+    keep_ties: bool = False  # as the author's code does; the printed algorithms keep strict gains only
+    max_evaluations: int | None = None  # different keys scored, per member
+
+    def __post_init__(self) -> None:
+        self.require_positive("sweeps", "images", "max_evaluations")
+        if self.algorithm not in (2, 3, 4):
+            raise ValueError("algorithm must be 2, 3 or 4")
+
+    @property
+    def needs(self) -> tuple[Grant, ...]:
+        return ("weights", "data")
+
+    def unsupported(self, setting: Setting, threat: Threat) -> str | None:
+        if any(_searchable(member, setting.shape) for member in setting.defense.members()):
+            return None
+        return "searches permutations and masks, and the defense has no such key"
+
+    def fit(self, view: View, rng: torch.Generator) -> State:
+        guess = view.model.with_secret(random_secret(rng), view.shape)  # the view may hold the true key
+        x, y = view.data.take(0, self.images, view.device)
+        keys = []
+        for member in guess.members:
+            space = _searchable(member.defense, view.shape)
+            keys.append(self._search(space, member.key, KeyScorer(view, member, x, y, rng)) if space else member.key)
+        return keys_to_state(guess.with_keys(keys))
+
+    def apply(self, view: View, state: State) -> View:
+        return view.believing([with_state_keys(view.model, state)])
+
+    def _search(self, space: dict[str, Permutation | Mask], start: Key, scorer: KeyScorer) -> Key:
+        parts = {name: start[name].cpu().numpy() for name in space}
+        climb = _Climb(start, parts, scorer, self.keep_ties, self.max_evaluations or math.inf)
+        for _ in range(self.sweeps if self.algorithm == 3 else 1):
+            before = climb.position
+            climb.sweep(self._moves(space))
+            if climb.position == before:  # every later sweep would repeat this one
+                break
+        return climb.key(climb.parts)
+
+    def _moves(self, space: dict[str, Permutation | Mask]) -> Iterator[Move]:
+        for name, part in space.items():
+            if isinstance(part, Mask) and not part.balanced:
+                yield from (Move(name, bit, bit) for bit in range(part.size))
+            if self.algorithm == 2:
+                yield from (Move(name, j, j + 1) for i in range(1, part.size) for j in range(part.size - i))
+            else:
+                yield from (Move(name, *pair) for pair in combinations(range(part.size), 2))
+
+
+@dataclass
+class _Climb:
+    """The printed loop, which scores no key twice and scores the next few moves at once.
+
+    Scoring ahead assumes that the moves in between will be undone, as most are. If one is kept, the rest start over.
+    """
+
+    start: Key
+    parts: Parts
+    scorer: KeyScorer
+    keep_ties: bool
+    limit: float
+
+    def __post_init__(self) -> None:
+        self.best = 0
+        self.scores: dict[bytes, int] = {}
+
+    @property
+    def position(self) -> tuple[bytes, int]:
+        return _digest(self.parts), self.best
+
+    @property
+    def needed(self) -> int:
+        return self.best if self.keep_ties else self.best + 1
+
+    def key(self, parts: Parts) -> Key:
+        return {
+            name: torch.from_numpy(parts[name]).to(value.device, non_blocking=True) if name in parts else value
+            for name, value in self.start.items()
+        }
+
+    def sweep(self, moves: Iterator[Move]) -> None:
+        waiting: deque[Move] = deque()
+        while ahead := self._look_ahead(waiting, moves):
+            unknown = {digest: parts for _, parts, digest in ahead if digest not in self.scores}
+            keys = [self.key(parts) for parts in unknown.values()]
+            fresh = dict(zip(unknown, self.scorer.scores(keys, self.needed), strict=True)) if keys else {}
+            for number, (_, parts, digest) in enumerate(ahead):
+                if digest not in self.scores:
+                    if len(self.scores) >= self.limit:
+                        return
+                    self.scores[digest] = fresh[digest]
+                if self.scores[digest] >= self.needed:
+                    self.parts, self.best = parts, self.scores[digest]
+                    waiting.extendleft(move for move, _, _ in reversed(ahead[number + 1 :]))
+                    break
+
+    def _look_ahead(self, waiting: deque[Move], moves: Iterator[Move]) -> list[tuple[Move, Parts, bytes]]:
+        """The next moves that could be kept, up to a full pass or to one that is known to be."""
+        ahead: list[tuple[Move, Parts, bytes]] = []
+        here = _digest(self.parts)
+        while len(ahead) < self.scorer.keys_per_pass and (move := waiting.popleft() if waiting else next(moves, None)):
+            parts = move.applied(self.parts)
+            digest = _digest(parts)
+            if digest not in self.scores:
+                ahead.append((move, parts, digest))
+            elif digest != here and self.scores[digest] >= self.needed:
+                return [*ahead, (move, parts, digest)]
+        return ahead
+
+
+def _searchable(defense: Defense, shape: Shape) -> dict[str, Permutation | Mask]:
+    return {name: part for name, part in defense.key_space(shape).items() if isinstance(part, Permutation | Mask)}
+
+
+def _digest(parts: Parts) -> bytes:
+    return hashlib.sha256(b"".join(values.tobytes() for values in parts.values())).digest()
