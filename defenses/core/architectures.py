@@ -45,6 +45,22 @@ class ResidualBlock(nn.Module):
         return residual.add_(self.shortcut(x)).relu_()
 
 
+class PreActivationBlock(nn.Module):
+    """Normalises and activates before each convolution (He et al. 2016, "Identity Mappings")."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.norm = nn.BatchNorm2d(inputs)
+        self.first = convolution(inputs, outputs, stride=stride)
+        self.second = nn.Conv2d(outputs, outputs, 3, padding=1, bias=False)
+        same = (inputs, stride) == (outputs, 1)
+        self.shortcut = nn.Identity() if same else nn.Conv2d(inputs, outputs, 1, stride, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        residual: Tensor = self.second(self.first(self.norm(x).relu_()).relu_())
+        return residual.add_(self.shortcut(x))
+
+
 class Head(nn.Module):
     """Average to a `grid` x `grid` map, then a linear layer."""
 
@@ -87,6 +103,16 @@ def resnet20(shape: Shape, classes: int) -> nn.Module:
     return network
 
 
+def preact_resnet18(shape: Shape, classes: int) -> nn.Module:
+    """The pre-activation ResNet-18 of Fast AT (Wong, Rice and Kolter 2020)."""
+    layers = [
+        nn.Sequential(PreActivationBlock(inputs, outputs, outputs // inputs), PreActivationBlock(outputs, outputs, 1))
+        for inputs, outputs in ((64, 64), (64, 128), (128, 256), (256, 512))
+    ]
+    layers[-1].append(nn.BatchNorm2d(512)).append(nn.ReLU(inplace=True))
+    return _stages(nn.Conv2d(shape[0], 64, 3, padding=1, bias=False), layers, Head(512, classes))
+
+
 def small(shape: Shape, classes: int) -> nn.Module:
     """Three strided convolutions, which train in seconds on a CPU."""
     stem, *layers = (
@@ -97,6 +123,7 @@ def small(shape: Shape, classes: int) -> nn.Module:
 
 
 ARCHITECTURES: dict[str, Callable[[Shape, int], nn.Module]] = {
+    "preact-resnet18": preact_resnet18,
     "resnet18": resnet18,
     "resnet20": resnet20,
     "small": small,

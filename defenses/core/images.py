@@ -1,10 +1,13 @@
 """Labelled images, as training and attacks read them."""
 
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+
+from defenses.core.augment import ResizedCrop
 
 
 class Images(ABC):
@@ -33,10 +36,16 @@ class Images(ABC):
         for indices in self.epoch_order(size, rng):
             yield self.read(indices, rng.device), labels[indices]
 
+    def cropped_batches(self, size: int, crop: ResizedCrop, rng: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
+        """One epoch of random resized crops."""
+        draws = random.Random(draw_seed(rng))
+        for x, y in self.batches(size, rng):
+            yield crop(x, draws), y
+
     def epoch_order(self, size: int, rng: torch.Generator) -> tuple[Tensor, ...]:
         """Full batches only: a short last one is a new shape for the device, and BatchNorm refuses a lone image."""
         order = torch.randperm(len(self), generator=rng, device=rng.device)
-        return order.split(size)[: self.batch_count(size)]
+        return torch.split(order, size)[: self.batch_count(size)]
 
     def batch_count(self, size: int) -> int:
         return max(len(self) // size, 1)
@@ -52,6 +61,11 @@ class TensorImages(Images):
     def read(self, indices: Tensor, device: torch.device) -> Tensor:
         self.pixels = self.pixels.to(device)
         return to_float(self.pixels[indices.to(device)])
+
+
+def draw_seed(rng: torch.Generator) -> int:
+    """A seed for draws that are made on the host."""
+    return int(torch.randint(2**62, (), generator=rng, device=rng.device))
 
 
 def to_float(pixels: Tensor) -> Tensor:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-from defenses.core.augment import crop_and_flip
+from defenses.core.augment import ResizedCrop, crop_and_flip, distort
 from defenses.core.images import Images
 from defenses.core.model import Classifier
 from defenses.core.network import has_fast_bfloat16
@@ -27,15 +28,12 @@ class Training:
 
     def __post_init__(self) -> None:
         self.network = self.classifier.network.requires_grad_(True)
-        self.network.prefer_channels_last(self.data.take(0, 2, self.network.device)[0])
+        example, _ = self.data.take(0, 2, self.network.device)
+        _, channels, height, width = example.shape
+        self.recipe.validate(self.classifier.defense, (channels, height, width))
+        self.network.prefer_channels_last(example)
         self.curve: list[dict[str, float]] = []
-        self.optimizer = torch.optim.SGD(
-            self.network.parameters(),
-            lr=self.recipe.lr,
-            momentum=self.recipe.momentum,
-            weight_decay=self.recipe.weight_decay,
-            fused=True,  # one kernel for all parameters
-        )
+        self.optimizer = _optimizer(self.network, self.recipe)
 
     def run(self) -> None:
         for _ in self.epochs():
@@ -57,13 +55,16 @@ class Training:
         self.network.freeze().lay_out(torch.contiguous_format)
 
     def _train_epoch(self, epoch: int, rng: torch.Generator) -> float:
+        stage, start = self.recipe.stage_at(epoch)
         self.network.train()
-        steps = self.data.batch_count(self.recipe.batch_size)
+        for group in self.optimizer.param_groups:
+            if group["depth"] < 1:
+                for parameter in group["params"]:
+                    parameter.requires_grad_(stage.layers == "all")
+        steps = self.data.batch_count(stage.batch_size)
         total = torch.zeros((), device=self.network.device)  # summed on the device, so that no step waits for it
-        for step, (x, y) in enumerate(self.data.batches(self.recipe.batch_size, rng)):
-            for group in self.optimizer.param_groups:
-                group["lr"] = self.recipe.rate(epoch + (step + 0.5) / steps)
-            x = crop_and_flip(x, self.recipe.crop_padding, self.recipe.flip, rng)
+        for step, (x, y) in enumerate(self._augmented_batches(stage, rng)):
+            self._follow_schedule(stage, start + (step + 0.5) / steps)
             loss = self.classifier.defense.loss(self.classifier, x, y, rng)
             self.optimizer.zero_grad()
             loss.backward()
@@ -71,10 +72,59 @@ class Training:
             total += loss.detach()
         return total.item() / steps
 
+    def _augmented_batches(self, stage: Recipe, rng: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
+        if stage.crop_size:
+            batches = self.data.cropped_batches(stage.batch_size, ResizedCrop(stage.crop_size, stage.resize), rng)
+        else:
+            batches = self.data.batches(stage.batch_size, rng)
+        for x, y in batches:
+            x = crop_and_flip(x, stage.crop_padding, stage.flip, rng)
+            yield distort(x, rng) if stage.distort else x, y
+
+    def _follow_schedule(self, stage: Recipe, epoch: float) -> None:
+        momentum = stage.momentum_at(epoch)
+        for group in self.optimizer.param_groups:
+            group["lr"] = stage.rate(epoch, group["depth"])
+            group |= {"momentum": momentum} if stage.optimizer == "sgd" else {"betas": (momentum, stage.beta2)}
+
     def state_dict(self) -> dict[str, Any]:
         return {"network": self.network.state_dict(), "optimizer": self.optimizer.state_dict(), "curve": self.curve}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.network.load_state_dict(state["network"])
         self.optimizer.load_state_dict(state["optimizer"])
-        self.curve = state["curve"]
+        self.curve = list(state["curve"])
+        # A fused step walks raw memory, so its state must have the parameter's layout, whatever a file did to that.
+        for parameter, moments in self.optimizer.state.items():
+            for name, moment in moments.items():
+                if name != "step":
+                    moments[name] = torch.empty_like(parameter).copy_(moment)
+
+
+def _optimizer(network: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
+    """Fused: one kernel a group of parameters. There are only as many groups as the recipe tells apart."""
+    layered = any(stage.layers == "last" or stage.first_layers_lr for stage in recipe.stages())
+    depths = _depths(network) if layered else {}
+    batch_norms = (module for module in network.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm))
+    undecayed = set() if recipe.decay_batch_norm else {p for module in batch_norms for p in module.parameters()}
+    members: dict[tuple[float, float], list[nn.Parameter]] = {}
+    for parameter in network.parameters():
+        decay = 0.0 if parameter in undecayed else recipe.weight_decay
+        members.setdefault((depths.get(parameter, 1.0), decay), []).append(parameter)
+    groups = [{"params": group, "depth": depth, "weight_decay": decay} for (depth, decay), group in members.items()]
+    if recipe.optimizer == "adamw":
+        return torch.optim.AdamW(groups, recipe.lr, (recipe.momentum, recipe.beta2), fused=True)
+    return torch.optim.SGD(groups, recipe.lr, recipe.momentum, fused=True)
+
+
+def _depths(network: nn.Module) -> dict[nn.Parameter, float]:
+    """0 for the first half of the layers, 0.5 for the second, and 1 for the last linear one, which classifies."""
+    layers = [module for module in network.modules() if list(module.parameters(recurse=False))]
+    last = ([layer for layer in layers if isinstance(layer, nn.Linear)] or layers)[-1]
+    layers.remove(last)
+    depths = {
+        parameter: 0.0 if index < len(layers) / 2 else 0.5
+        for index, layer in enumerate(layers)
+        for parameter in layer.parameters(recurse=False)
+    }
+    return depths | dict.fromkeys(last.parameters(), 1.0)

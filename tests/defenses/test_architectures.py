@@ -1,0 +1,24 @@
+import pytest
+import torch
+
+from defenses.core.architectures import ARCHITECTURES
+
+
+@pytest.mark.parametrize(
+    ("name", "published"), [("resnet20", 269_722), ("resnet18", 11_173_962), ("preact-resnet18", 11_172_170)]
+)
+def test_parameter_counts_on_cifar10(name, published):
+    with torch.device("meta"):
+        network = ARCHITECTURES[name]((3, 32, 32), 10)
+    assert sum(parameter.numel() for parameter in network.parameters()) == published
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_grey_non_square_images_of_two_classes_reach_every_parameter(name, rng):
+    network = ARCHITECTURES[name]((1, 19, 13), 2)
+    logits = network(torch.rand(3, 1, 19, 13, generator=rng))
+    logits.square().sum().backward()
+    stages = [stage for stage, _ in network.named_children()]
+    assert logits.shape == (3, 2)
+    assert stages == ["stem", *(f"layer{number}" for number in range(1, len(stages) - 1)), "head"]
+    assert all(parameter.grad.any() for parameter in network.parameters())
