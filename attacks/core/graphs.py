@@ -20,7 +20,7 @@ class GraphedForward:
     """Stands in for `Network.forward`. Batches are padded to a power of two, so few shapes ever occur."""
 
     def __init__(self, network: Network, tf32: bool) -> None:
-        self.network: Network = proxy(network)  # a cycle would hold GPU memory until the next collection
+        self.network: Any = proxy(network)  # a cycle would hold GPU memory until the next collection
         self.tf32 = tf32
         # Replay skips Python, so only the built-in networks, known to be free of side effects, are captured.
         self.capturable = isinstance(network.body, nn.Sequential) and isinstance(network.body[-1], Head)
@@ -45,7 +45,8 @@ class GraphedForward:
 
     def run(self, x: Tensor) -> Tensor:
         with nullcontext() if self.tf32 else full_float32():
-            return self.network.__class__.forward(self.network, x)
+            logits: Tensor = self.network.__class__.forward(self.network, x)
+        return logits
 
 
 class _Capture:

@@ -34,7 +34,7 @@ def tuned_network(network: Network, shape: Shape, precision: Precision) -> Netwo
         fast = copy.deepcopy(network).freeze()
         _fold_batch_norms(fast.body)
         fast.freeze().prefer_channels_last(torch.zeros(2, *shape, device=network.device))
-        fast.bfloat16 = bfloat16
+        fast.use_bfloat16 = bfloat16
         if on_gpu:
             fast.forward = GraphedForward(fast, tf32)  # type: ignore[method-assign]
         copies[bfloat16, tf32] = fast

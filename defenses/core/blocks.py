@@ -24,9 +24,12 @@ def block_length(block: Block, shape: Shape) -> int:
 def to_blocks(x: Tensor, block: Block) -> Tensor:
     """NCHW to (images, block rows, block columns, values)."""
     rows, columns = block_sides(block)
-    return x.unflatten(3, (-1, columns)).unflatten(2, (-1, rows)).permute(0, 2, 4, 3, 5, 1).flatten(3)
+    count, channels, height, width = x.shape
+    grid = x.reshape(count, channels, height // rows, rows, width // columns, columns)
+    return grid.permute(0, 2, 4, 3, 5, 1).flatten(3)
 
 
 def from_blocks(blocks: Tensor, block: Block) -> Tensor:
     rows, columns = block_sides(block)
-    return blocks.unflatten(3, (rows, columns, -1)).permute(0, 5, 1, 3, 2, 4).flatten(4).flatten(2, 3)
+    grid = blocks.reshape(*blocks.shape[:3], rows, columns, blocks.shape[3] // (rows * columns))
+    return grid.permute(0, 5, 1, 3, 2, 4).flatten(4).flatten(2, 3)

@@ -17,7 +17,7 @@ class Network(nn.Module):
     def __init__(self, body: nn.Module, mean: Sequence[float] = (0.0,), std: Sequence[float] = (1.0,)) -> None:
         super().__init__()
         self.body = body
-        self.bfloat16 = False
+        self.use_bfloat16 = False
         self.memory_format = torch.contiguous_format
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
@@ -31,7 +31,7 @@ class Network(nn.Module):
         return ((x - self.mean) / self.std).to(memory_format=self.memory_format)
 
     def precision(self) -> AbstractContextManager[object]:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16, cache_enabled=False)
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.use_bfloat16, cache_enabled=False)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.normalize(x)
@@ -48,7 +48,7 @@ class Network(nn.Module):
 
     def lay_out(self, memory_format: torch.memory_format) -> None:
         self.memory_format = memory_format
-        self.to(memory_format=memory_format)  # type: ignore[call-overload]
+        self.to(memory_format=memory_format)
 
     def prefer_channels_last(self, example: Tensor) -> None:
         """Switch to the layout in which convolutions are fastest, unless the module cannot run in it."""
@@ -66,7 +66,7 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     """Whether the hardware computes in bfloat16. Emulating it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
 
 
 @contextmanager

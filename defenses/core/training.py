@@ -41,7 +41,7 @@ class Training:
 
     def epochs(self) -> Iterator[int]:
         """Train the remaining epochs, yielding the number done after each. The network ends frozen, in float32."""
-        self.network.bfloat16 = has_fast_bfloat16(self.network.device)
+        self.network.use_bfloat16 = has_fast_bfloat16(self.network.device)
         for epoch in range(len(self.curve), self.recipe.epochs):
             started = time.perf_counter()
             with seeded(self.network.device, "training", self.seed, epoch) as rng, torch.enable_grad():
@@ -50,7 +50,7 @@ class Training:
                 raise FloatingPointError(f"the training loss became {loss} in epoch {epoch + 1}; try a lower lr")
             self.curve.append({"epoch": epoch + 1, "loss": loss, "seconds": time.perf_counter() - started})
             yield epoch + 1
-        self.network.bfloat16 = False
+        self.network.use_bfloat16 = False
         self.network.zero_grad()
         self.network.freeze().lay_out(torch.contiguous_format)
 

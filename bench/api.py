@@ -1,0 +1,107 @@
+"""Running and reading matrices from Python. The command line is a thin layer over this."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+
+from bench.errors import InputError
+from bench.workspace import PathLike, Workspace
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from bench.estimate import Forecast
+    from bench.models.site import Site
+    from bench.planner import Plan, Selection
+    from bench.registry.study import Study
+
+DEFAULT_MATRIX = "quick"
+
+
+def run(
+    matrix: str = DEFAULT_MATRIX,
+    *,
+    registry: PathLike | None = None,
+    out: PathLike = ".",
+    data: PathLike | None = None,
+    quiet: bool = False,
+    **options: Any,
+) -> pd.DataFrame:
+    """Do what `bench run --matrix` does, and return the export's table. `options` are the fields of `Request`."""
+    from bench.report import write_report
+
+    workspace = Workspace.at(out, data, registry)
+    Request(workspace, matrix, **options).run(Console(stderr=True, quiet=quiet))
+    write_report(workspace, matrix)
+    return results(matrix, out=out)
+
+
+def results(matrix: str = DEFAULT_MATRIX, *, out: PathLike = ".") -> pd.DataFrame:
+    """The export's table, from the database alone."""
+    from bench.scoring.table import Results
+    from bench.store.database import Store
+
+    return Results.read(Store(Workspace.at(out).database), matrix).export()
+
+
+@dataclass(frozen=True)
+class Request:
+    """A matrix, the part of it to run, and how."""
+
+    workspace: Workspace
+    matrix: str
+    defense: str | Iterable[str] = ()
+    threat: str | Iterable[str] = ()
+    attack: str | Iterable[str] = ()
+    samples: int | None = None
+    settings: Mapping[str, object] = field(default_factory=dict)  # {"pgd-50.steps": 10}
+    device: str | None = None
+    workers: int | None = None
+    time_limit: float | None = None
+    keep_stale: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("samples", "workers", "time_limit"):
+            if getattr(self, name) is not None and not getattr(self, name) > 0:
+                raise InputError(f"{name} must be above 0")
+        refuse_shadowed_packages()
+
+    def run(self, console: Console) -> Plan:
+        from bench.execution.executor import open_executor, parse_devices
+        from bench.runner import run_study
+
+        study, site, selection = self._resolve()
+        with closing(open_executor(site, parse_devices(self.device), self.workers, self.time_limit)) as executor:
+            return run_study(study, site, selection, executor, console)
+
+    def forecast(self) -> Forecast:
+        from bench.estimate import forecast
+
+        return forecast(*self._resolve())
+
+    def _resolve(self) -> tuple[Study, Site, Selection]:
+        from bench.execution.executor import parse_devices
+        from bench.models.site import Site
+        from bench.planner import Selection
+        from bench.registry.study import open_registry, resolve
+
+        study = resolve(open_registry(self.workspace.registry), self.matrix, self.samples, self.settings)
+        filters = (self.defense, self.threat, self.attack)
+        selection = Selection(*([names] if isinstance(names, str) else list(names) for names in filters))
+        return study, Site(self.workspace, parse_devices(self.device)[0], self.keep_stale), selection
+
+
+def refuse_shadowed_packages() -> None:
+    """Users' projects often have an `attacks/` or `defenses/` of their own, which Python may find first."""
+    for package in ("attacks", "defenses"):
+        spec = find_spec(package)
+        if spec and spec.origin and Path(spec.origin).parent != Path(__file__).parents[1] / package:
+            found = Path(spec.origin).parent if spec.submodule_search_locations else spec.origin
+            raise InputError(f"{found} hides this project's `{package}` package; rename it, or use the `bench` command")

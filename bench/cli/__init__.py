@@ -1,0 +1,45 @@
+"""The `bench` command. Modules here import the heavy libraries only once a command runs."""
+
+import sys
+from typing import Any
+
+import click
+
+from bench.cli import plugins, reading, running
+from bench.errors import InputError
+
+BAD_INPUT, INTERRUPTED = 2, 130
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except InputError as error:
+            click.echo(f"Error: {error}", err=True)
+            sys.exit(BAD_INPUT)
+        except BrokenPipeError:
+            raise  # click ends quietly when a pipe's reader has gone
+        except OSError as error:
+            click.echo(f"Error: {error}", err=True)
+            sys.exit(BAD_INPUT)
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted. Finished work is stored, and the same command resumes.", err=True)
+            sys.exit(INTERRUPTED)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="defense-bench")
+def main() -> None:
+    """Benchmark defenses of image classifiers. Start with `bench run --matrix`."""
+
+
+for _command in (
+    running.run,
+    running.plan,
+    reading.report,
+    reading.export,
+    plugins.list_entries,
+    plugins.keygen,
+):
+    main.add_command(_command)

@@ -1,0 +1,64 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+from bench.workspace import Workspace
+
+Command = Callable[..., None]
+_FOLDER = click.Path(file_okay=False)
+
+
+def with_workspace(command: Command) -> Command:
+    """Adds --registry, --out and --data, and passes them on as `workspace`."""
+
+    @click.option("--registry", type=click.Path(dir_okay=False), help="Your entries. [default: ./registry.yaml]")
+    @click.option("--out", type=_FOLDER, default=".", help="Holds results/ and reports/. [default: .]")
+    @click.option("--data", type=_FOLDER, help="Holds data sets. [default: BENCH_DATA, or the cache folder]")
+    @wraps(command)
+    def wrapper(registry: str | None, out: str, data: str | None, **arguments: Any) -> None:
+        command(workspace=Workspace.at(out, data, registry), **arguments)
+
+    return wrapper
+
+
+def matrix_option(default: str | None, help: str) -> Callable[[Command], Command]:
+    """`--matrix` may stand without a name, and then means `quick`."""
+    return click.option("--matrix", is_flag=False, flag_value="quick", default=default, metavar="[NAME]", help=help)
+
+
+def with_selection(command: Command) -> Command:
+    """The options that say what to run, named as the fields of `bench.api.Request`."""
+    for option in (
+        click.option("--keep-stale", is_flag=True, help="Use weights that older code trained, and flag their rows."),
+        click.option("--device", help="cpu, cuda, or a list such as cuda:0,cuda:1. [default: the GPU, if any]"),
+        click.option(
+            "--set",
+            "settings",
+            multiple=True,
+            callback=_parse_settings,
+            metavar="ENTRY.KEY=VALUE",
+            help="Override a parameter, as in --set pgd-50.steps=10 or --set matrix.eps=4/255.",
+        ),
+        click.option("--samples", type=click.IntRange(min=1), help="Test images per cell."),
+        *(
+            click.option(f"--{kind}", multiple=True, metavar="NAME", help=f"Only this {kind}. May be repeated.")
+            for kind in ("attack", "threat", "defense")
+        ),
+        matrix_option("quick", "The matrix. [default: quick]"),
+    ):
+        command = option(command)
+    return command
+
+
+def _parse_settings(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> dict[str, object]:
+    from bench.registry.document import parse
+
+    for text in texts:
+        if "=" not in text:
+            raise click.BadParameter(f"'{text}' must look like pgd-50.steps=10")
+    return {path: parse(value, Path("--set")) for path, _, value in (text.partition("=") for text in texts)}

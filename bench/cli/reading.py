@@ -1,0 +1,31 @@
+"""`bench report` and `bench export`, which need the database alone."""
+
+import click
+
+from bench.cli.options import matrix_option, with_workspace
+from bench.workspace import Workspace
+
+
+@click.command()
+@matrix_option(None, "The matrix. [default: every stored one]")
+@with_workspace
+def report(workspace: Workspace, matrix: str | None) -> None:
+    """Write reports/MATRIX.html from the database."""
+    from bench.report import write_report
+    from bench.store.database import Store
+
+    for name in [matrix] if matrix else Store(workspace.database).matrix_names():
+        click.echo(write_report(workspace, name))
+
+
+@click.command()
+@matrix_option("quick", "The matrix. [default: quick]")
+@click.option("--format", "form", type=click.Choice(["csv", "json"]), default="csv", show_default=True)
+@with_workspace
+def export(workspace: Workspace, matrix: str, form: str) -> None:
+    """Print one row per defense, threat, eps, attack and seed."""
+    from bench.api import results
+    from bench.scoring.export import to_csv, to_json
+
+    table = results(matrix, out=workspace.out)
+    click.echo(to_csv(table) if form == "csv" else to_json(table), nl=False)

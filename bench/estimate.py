@@ -1,0 +1,82 @@
+"""What a run would do, and roughly how long it would take."""
+
+import math
+import time
+from dataclasses import dataclass
+
+import torch
+
+from attacks.core.traits import probe
+from attacks.core.tuning import batch_limit
+from bench.jobs.examine import PROBE_IMAGES
+from bench.models.site import Site
+from bench.planner import Plan, Planner, Selection
+from bench.registry.study import Study, Subject
+from bench.runner import validate
+from bench.store.database import Store
+from bench.store.records import Entry
+from defenses.core.seeding import seeded
+
+_TRAINING_STEP = 4.0  # in forward passes
+_GRADIENT_STEP = 2.0
+_SUITE_STEPS = 1000  # for an attack that states neither steps nor queries
+
+
+@dataclass(frozen=True)
+class Forecast:
+    plan: Plan
+    stored: dict[tuple[object, ...], int]  # images, by entry key
+    training_seconds: float
+    attack_seconds: float  # if no image is dropped early
+
+
+def forecast(study: Study, site: Site, selection: Selection) -> Forecast:
+    """Writes nothing. A model that is not trained yet is probed and timed with random weights."""
+    validate(study, site, selection)
+    store = Store(site.workspace.database) if site.workspace.database.exists() else None
+    planner = Planner(study, site, store, selection)
+    first = planner.plan()
+    pending = {job.spec for job in (*first.train, *first.examine, *first.attack)}
+    unexamined = {(entry.defense, entry.seed) for entry in first.entries if not entry.cell and not entry.status}
+    pace: dict[str, float] = {}
+    for subject in planner.chosen_subjects():
+        if subject.spec in pending or (subject.name, subject.spec.seed) in unexamined:
+            pace[subject.name] = _examine(subject, site, planner)
+    plan = planner.plan()
+    stored = {entry.key: min(entry.samples, planner.counts[entry.cell or ""]) for entry in plan.entries}
+    training = sum(
+        _TRAINING_STEP * pace[job.label] * job.epochs * len(site.dataset(job.spec).train or ()) for job in plan.train
+    )
+    members = {subject.name: len(subject.spec.defense.instance.members()) for subject in study.subjects}
+    cells = {entry.cell: entry for entry in plan.entries if entry.key in plan.selected and not entry.details["suite"]}
+    attack = sum(
+        pace.get(entry.defense, 0) * members[entry.defense] * _passes(entry, entry.samples - stored[entry.key])
+        for cell, entry in cells.items()
+        if cell
+    )
+    return Forecast(plan, stored, training, attack)
+
+
+def _examine(subject: Subject, site: Site, planner: Planner) -> float:
+    """Note the model's traits, and return the seconds that one member takes for one image."""
+    site.check_networks(subject.spec)
+    dataset, model = site.dataset(subject.spec), site.model(subject.spec, allow_untrained=True)
+    x, _ = dataset.test.take(0, batch_limit(dataset.shape, site.device), site.device)
+    planner.assumed[subject] = probe(model, x[:PROBE_IMAGES])
+    with seeded(site.device, "timing") as rng, torch.no_grad():
+        for _ in range(2):  # the first pass warms up
+            started = time.perf_counter()
+            model.members[0](x, rng).cpu()
+    return (time.perf_counter() - started) / len(x)
+
+
+def _passes(entry: Entry, images: int) -> float:
+    """Forward passes for a chain, guessed from the parameters that attacks commonly have."""
+    if not images:
+        return 0
+    chain = entry.details["chain"]
+    last = chain[-1] if entry.details["makes_images"] else {"queries": 1}
+    repeats = math.prod(step.get(name) or 1 for step in chain for name in ("restarts", "searches", "draws", "count"))
+    steps = entry.details["steps"] or (1 if entry.details["family"] == "control" else _SUITE_STEPS)
+    per_image = last.get("queries") or _GRADIENT_STEP * steps * last.get("classes", 1)
+    return float(images * repeats * per_image)

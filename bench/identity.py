@@ -1,0 +1,113 @@
+"""Content addresses. They cover what changes a result, and leave out names, paths and comments."""
+
+import ast
+import dataclasses
+import hashlib
+import json
+import sys
+from collections.abc import Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench.registry.imports import is_local
+
+_PROJECT_ROOT = Path(__file__).parents[1]
+_PROJECT_PACKAGES = ("attacks", "bench", "defenses")
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(describe(parts), sort_keys=True).encode()).hexdigest()[:32]
+
+
+def describe(value: Any) -> Any:
+    """Resolved parameters as JSON: a plugin is its class's name and its fields, and a file is its content."""
+    if dataclasses.is_dataclass(value):
+        fields = (field.name for field in dataclasses.fields(value) if field.compare)
+        return {"use": type(value).__name__} | {name: describe(getattr(value, name)) for name in fields}
+    if isinstance(value, Mapping):
+        return {str(key): describe(item) for key, item in value.items()}
+    if isinstance(value, tuple | list | frozenset):
+        return [describe(item) for item in (sorted(value) if isinstance(value, frozenset) else value)]
+    if isinstance(value, Path):
+        files = sorted(path for path in value.rglob("*") if path.is_file()) if value.is_dir() else [value]
+        return " ".join(file_digest(path) for path in files if path.exists())
+    if isinstance(value, torch.Tensor):
+        return hashlib.sha256(value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data).hexdigest()
+    return value if isinstance(value, str | int | float | None) else repr(value)
+
+
+def file_digest(path: Path) -> str:
+    status = path.stat()
+    return _file_digest(path, status.st_mtime_ns, status.st_ctime_ns, status.st_size)
+
+
+@cache
+def _file_digest(path: Path, *_version: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@cache
+def source_digest(module_name: str) -> str:
+    """The code of a module, and of all that it imports from this project, its own package or its own folder."""
+    file = getattr(sys.modules.get(module_name), "__file__", None)
+    if not file or not file.endswith(".py") or module_name == "__main__":
+        return ""  # an object in hand, whose results are not kept
+    package = module_name.partition(".")[0]
+    roots = dict.fromkeys(_PROJECT_PACKAGES, _PROJECT_ROOT)
+    if is_local(module_name):
+        roots[""] = Path(file).parent
+    else:
+        roots[package] = Path(file).parents[module_name.count(".") + (Path(file).stem == "__init__")]
+    seen, waiting = set(), [Path(file)]
+    while waiting:
+        path = waiting.pop()
+        if path not in seen:
+            seen.add(path)
+            waiting.extend(_imported_files(path, roots))
+    return digest(sorted(_parse(path)[0] for path in seen))
+
+
+def code_of(plugin: object) -> str:
+    return source_digest(type(plugin).__module__)
+
+
+def forget_sources() -> None:
+    source_digest.cache_clear()
+    _parse.cache_clear()
+
+
+def _imported_files(path: Path, roots: dict[str, Path]) -> Iterator[Path]:
+    for level, name in _parse(path)[1]:
+        root = path.parents[level - 1] if level else roots.get(name.partition(".")[0], roots.get(""))
+        if root:
+            stem = root.joinpath(*name.split("."))
+            yield from (file for file in (stem.with_name(f"{stem.name}.py"), stem / "__init__.py") if file.is_file())
+
+
+@cache
+def _parse(path: Path) -> tuple[str, list[tuple[int, str]]]:
+    """A file's code without comments and docstrings, and the dotted names that it may import."""
+    tree = ast.parse(path.read_bytes())
+    imports = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            imports += [(0, alias.name) for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            module = node.module or ""
+            imports += [(node.level, module)] + [(node.level, f"{module}.{alias.name}") for alias in node.names]
+    return hashlib.sha256(_outline(tree).encode()).hexdigest(), imports
+
+
+def _outline(node: object) -> str:
+    """Like `ast.dump`, but leaving out empty fields, in which Python versions differ."""
+    if isinstance(node, list):
+        code = (item for item in node if not (isinstance(item, ast.Expr) and isinstance(item.value, ast.Constant)))
+        return f"[{','.join(map(_outline, code))}]"
+    if isinstance(node, ast.AST):
+        fields = (f"{name}={_outline(value)}" for name, value in ast.iter_fields(node) if value not in (None, []))
+        return f"{type(node).__name__}({','.join(fields)})"
+    return repr(node)

@@ -1,0 +1,173 @@
+"""Running one attack on one model, under each threat and epsilon that still lacks images."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attacks.core.steps import Chain, Perturb, grants_used, with_oracle
+from attacks.core.threat import Threat
+from attacks.core.traits import Traits
+from attacks.core.tuning import batch_limit
+from attacks.core.view import Setting, View
+from bench.jobs.base import EXAMPLES, Job, explain, pack_examples, spans
+from bench.jobs.preparation import Preparation
+from bench.jobs.stages import stages
+from bench.judge import Judge, Outcomes
+from bench.models.site import Site
+from bench.registry.catalog import Attack
+from bench.store.records import Chunk, Failure, Record
+from defenses.core.seeding import seeded
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """The missing images of one cell."""
+
+    cell: str
+    threat: Threat
+    stage: str
+    previous: str | None  # for a suite's stage: the cell whose survivors it attacks
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class AttackJob(Job):
+    model: str
+    traits: Traits
+    attack: Attack
+    tasks: tuple[Task, ...]
+    earlier: dict[str, Outcomes]  # the stored outcomes of every `previous` cell
+    chunk: int
+
+    @property
+    def size(self) -> int:
+        return sum(task.stop - task.start for task in self.tasks)
+
+    @property
+    def ids(self) -> list[str]:
+        return [task.cell for task in self.tasks]
+
+    def work(self, site: Site) -> Iterator[Record]:
+        run, failed = _Run(self, site), dict[str | None, str]()
+        for task in self.tasks:
+            if task.previous in failed:
+                failed[task.cell] = failed[task.previous]
+            else:
+                try:
+                    yield from run.chunks(task)
+                    continue
+                except Exception as error:
+                    failed[task.cell] = (f"stage {task.stage}: " if task.stage else "") + explain(error)
+            yield Failure(task.cell, failed[task.cell])
+
+
+class _Run:
+    def __init__(self, job: AttackJob, site: Site) -> None:
+        self.job, self.site = job, site
+        self.dataset, self.model = site.dataset(job.spec), site.model(job.spec)
+        shape, classes = self.dataset.shape, len(self.dataset.classes)
+        self.setting = Setting(defense=self.model.defense, shape=shape, classes=classes, traits=job.traits)
+        self.preparation = Preparation(site, job.spec, job.model, self.setting)
+        self.batch = batch_limit(shape, site.device)
+        self.earlier = {cell: dict(outcomes) for cell, outcomes in job.earlier.items()}
+
+    def chunks(self, task: Task) -> Iterator[Chunk]:
+        steps = [plugin.instance for plugin in self.job.attack]
+        chain = stages(steps, self.setting, task.threat, self.job.spec, self.dataset)[task.stage]
+        for start, stop in spans(task.start, task.stop, self.job.chunk):
+            chunk = self._within_memory(task, chain, start, stop)
+            if (known := self.earlier.get(task.cell)) is not None:
+                known |= {name: known.get(name, []) + values for name, values in chunk.outcomes.items()}
+            yield chunk
+
+    def _within_memory(self, task: Task, chain: Chain, start: int, stop: int) -> Chunk:
+        while True:
+            try:
+                return self._chunk(task, chain, start, stop)
+            except torch.OutOfMemoryError:
+                if self.batch == 1:
+                    raise
+                self.batch //= 2
+
+    def _chunk(self, task: Task, chain: Chain, start: int, stop: int) -> Chunk:
+        x, y = self.dataset.test.take(start, stop, self.site.device)
+        stream, model, last = (self.job.spec.seed, start), self.model, chain[-1]
+        if isinstance(last, Perturb) and task.threat.image == "released":
+            with seeded(x.device, "release", *stream) as rng, torch.no_grad():
+                x, model = model.release(x.clone(), rng), model.after_release()
+        judge = Judge(model=model, random=self.job.traits.random, batch=self.batch, stream=stream)
+        empty = Chunk(cell=task.cell, start=start, stop=stop, trials=judge.trials, outcomes={})
+
+        before = _slice(self.earlier[task.previous], start, stop) if task.previous else None
+        standing = _strength(before) if before else [1] * len(x)
+        index = torch.tensor([image for image, hits in enumerate(standing) if hits], device=x.device)
+        if before and not len(index):
+            return replace(empty, outcomes=before)
+
+        prepared = self.preparation.prepare(model, chain, grants_used(chain, self.setting, task.threat))
+        # Preparing is charged to the first chunk.
+        view = replace(prepared.view, batch=self.batch, notes=Counter(None if start else prepared.view.notes))
+        empty = replace(empty, seconds=0.0 if start else prepared.seconds)
+        if not isinstance(last, Perturb):
+            outcomes, per_model = judge.score_models(view.models or (view.model,), x, y)
+            trials = judge.trials * len(per_model)
+            return replace(empty, trials=trials, outcomes=outcomes, per_model=per_model, notes=dict(view.notes))
+        chunk = self._perturb(task, last, view, judge, x, y, index, empty)
+        return replace(chunk, outcomes=_cumulate(before, chunk.outcomes, index.tolist())) if before else chunk
+
+    def _perturb(
+        self, task: Task, step: Perturb, view: View, judge: Judge, x: Tensor, y: Tensor, index: Tensor, chunk: Chunk
+    ) -> Chunk:
+        x, y, ball = x[index], y[index], task.threat.ball
+        started = time.perf_counter()
+        # The deployed model's draws are not the attacker's, or a random defense would be predictable.
+        with (
+            seeded(x.device, "deployed", *judge.stream) as deployed_rng,
+            seeded(x.device, "attack", task.stage, *judge.stream) as rng,
+        ):
+            view = with_oracle(view, judge.model, step, task.threat, len(x), deployed_rng)
+            images = judge.admit(x, step.perturb(view, x.clone(), y.clone(), ball, rng), ball, step.minimum_norm)
+        seconds = chunk.seconds + time.perf_counter() - started
+        targets = step.targets(y, view.classes)
+        if step.minimum_norm:
+            outcomes = judge.score_minimum_norm(x, y, images, ball, targets)
+        else:
+            outcomes = judge.score(images, y, targets)
+        if view.granted_oracle:
+            outcomes["queries"] = view.granted_oracle.used.tolist()
+        examples = None if chunk.start else self._examples(judge, x, y, images)
+        return replace(chunk, outcomes=outcomes, seconds=seconds, notes=dict(view.notes), examples=examples)
+
+    def _examples(self, judge: Judge, x: Tensor, y: Tensor, images: Tensor) -> bytes | None:
+        if self.job.spec.origin.key_file:
+            return None  # even a perturbation shows the key's pattern
+        images = images[:EXAMPLES]
+        with seeded(x.device, "examples") as rng, torch.no_grad():
+            transformed = judge.model.members[0].preprocess(images.clone(), rng)
+        predictions = judge.predictions(judge.model, images)[0]
+        return pack_examples(source=x, adversarial=images, transformed=transformed, labels=y, predictions=predictions)
+
+
+def _slice(outcomes: Outcomes, start: int, stop: int) -> Outcomes:
+    return {name: outcomes[name][start:stop] for name in ("hits", "selection") if name in outcomes}
+
+
+def _strength(outcomes: Outcomes) -> list[Any]:
+    """The counts by which candidates are compared."""
+    return outcomes.get("selection", outcomes["hits"])
+
+
+def _cumulate(before: Outcomes, new: Outcomes, attacked: list[int]) -> Outcomes:
+    """Image by image, the stronger of the earlier stages' candidate and this stage's."""
+    merged: Outcomes = {name: list(before[name]) for name in ("hits", "selection") if name in before}
+    for row, image in enumerate(attacked):
+        if _strength(new)[row] < _strength(before)[image]:
+            for name, values in merged.items():
+                values[image] = new[name][row]
+    return merged

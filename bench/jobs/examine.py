@@ -1,0 +1,82 @@
+"""Getting to know a trained model: its traits, its provenance and its outcomes on clean images."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attacks.core.traits import Traits, probe
+from attacks.core.tuning import batch_limit
+from bench.identity import describe
+from bench.jobs.base import EXAMPLES, Job, pack_examples, spans
+from bench.judge import Judge
+from bench.models.key_file import fingerprint
+from bench.models.site import Site
+from bench.store.records import Chunk, ModelRecord, Record
+from defenses.core.keys import count_keys
+from defenses.core.model import Model
+from defenses.core.seeding import seeded
+
+PROBE_IMAGES = 8
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ExamineJob(Job):
+    model: str
+    traits: Traits | None  # if they are known already
+    cell: str
+    start: int
+    stop: int
+    chunk: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def ids(self) -> list[str]:
+        return [self.model]
+
+    def work(self, site: Site) -> Iterator[Record]:
+        dataset, model = site.dataset(self.spec), site.model(self.spec)
+        traits = self.traits or probe(model, dataset.test.take(0, PROBE_IMAGES, site.device)[0])
+        if not self.traits:
+            curves = [checkpoint.curve() for checkpoint in site.checkpoints(self.spec)]
+            yield ModelRecord(id=self.model, traits=asdict(traits), provenance=self._provenance(site), curves=curves)
+        for start, stop in spans(self.start, self.stop, self.chunk):
+            x, y = dataset.test.take(start, stop, site.device)
+            batch = batch_limit(dataset.shape, site.device)
+            judge = Judge(model=model, random=traits.random, batch=batch, stream=(self.spec.seed, start))
+            outcomes, examples = judge.score(x, y), None if start else self._examples(model, judge, x, y)
+            yield Chunk(
+                cell=self.cell, start=start, stop=stop, trials=judge.trials, outcomes=outcomes, examples=examples
+            )
+
+    def _examples(self, model: Model, judge: Judge, x: Tensor, y: Tensor) -> bytes:
+        x = x[:EXAMPLES]
+        arrays = {"source": x, "labels": y, "predictions": judge.predictions(model, x)[0]}
+        if not self.spec.origin.key_file:  # an image beside its transform gives the key away
+            with seeded(x.device, "examples") as rng, torch.no_grad():
+                arrays["transformed"] = model.members[0].preprocess(x.clone(), rng)
+        return pack_examples(**arrays)
+
+    def _provenance(self, site: Site) -> dict[str, Any]:
+        spec, dataset = self.spec, site.dataset(self.spec)
+        defense, trained = spec.defense.instance, not spec.origin.checkpoints
+        keys = math.prod(count_keys(member.key_space(dataset.shape)) for member in defense.members())
+        return {
+            "defense": describe(defense),
+            "network": spec.network.network.rpartition(":")[2],
+            "recipe": describe(spec.recipe) if trained else None,
+            "training_images": len(dataset.train or ()) if trained else None,
+            "shape": dataset.shape,
+            "classes": dataset.classes,
+            "key_bits": math.log2(keys),
+            "key_file": fingerprint(spec.secret) if spec.origin.key_file else None,
+            "device": torch.cuda.get_device_name(site.device) if site.device.type == "cuda" else "CPU",
+            "versions": {"torch": str(torch.__version__), "defense-bench": version("defense-bench")},
+        }

@@ -1,0 +1,91 @@
+"""Running a chain's prepare steps, each at most once."""
+
+import json
+import time
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from attacks.core.steps import Chain, Prepare, State
+from attacks.core.threat import Grant
+from attacks.core.view import Setting, View, open_view
+from bench.files import replacing
+from bench.identity import code_of, digest
+from bench.models.site import Site
+from bench.models.spec import ModelSpec
+from defenses.core.model import Model
+from defenses.core.network import has_fast_bfloat16
+from defenses.core.seeding import seeded
+
+
+def precision_of(device: torch.device) -> str:
+    return f"{device.type} {'bfloat16' if has_fast_bfloat16(device) else 'float32'}"
+
+
+def step_identity(step: object) -> tuple[object, ...]:
+    """A step's parameters and code, and what it says it resolves them to, such as a library's version."""
+    return step, code_of(step), getattr(step, "version_of_library", None)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    view: View
+    seconds: float = 0.0
+
+
+@dataclass
+class Preparation:
+    """Views of one model. A fit is kept on disk too, unless it could hold a real key."""
+
+    site: Site
+    spec: ModelSpec
+    model_id: str
+    setting: Setting
+    _views: dict[str, Prepared] = field(default_factory=dict)
+
+    def prepare(self, model: Model, chain: Chain, grants: frozenset[Grant]) -> Prepared:
+        site, spec = self.site, self.spec
+        released = [member.released for member in model.members]
+        address = digest(self.model_id, released, grants, spec.seed, precision_of(site.device))
+        if address not in self._views:
+            with seeded(site.device, "guessed key", spec.seed) as rng:
+                data, trainer = site.dataset(spec).train, partial(site.substitute, spec)
+                self._views[address] = Prepared(open_view(model, self.setting, grants, rng, data, trainer))
+        prepared = self._views[address]
+        for position, step in enumerate(chain):
+            if isinstance(step, Prepare):
+                address = digest(address, step_identity(step))
+                if address not in self._views:
+                    self._views[address] = self._advance(prepared, step, position, address)
+                prepared = self._views[address]
+        return prepared
+
+    def _advance(self, before: Prepared, step: Prepare, position: int, address: str) -> Prepared:
+        view = replace(before.view, notes=Counter(before.view.notes))
+        state, seconds = self._fit(view, step, position, address)
+        started = time.perf_counter()
+        with seeded(view.device, "apply", self.spec.seed, position):
+            view = step.apply(view, state)
+        return Prepared(view, before.seconds + seconds + time.perf_counter() - started)
+
+    def _fit(self, view: View, step: Prepare, position: int, address: str) -> tuple[State, float]:
+        path = self.site.workspace.prepared / f"{address}.safetensors"
+        if path.exists():
+            with safe_open(path, "pt") as file:
+                facts = json.loads(file.metadata()["facts"])
+            view.notes.clear()
+            view.notes.update(facts["notes"])
+            return load_file(path, str(view.device)), facts["seconds"]
+        started = time.perf_counter()
+        # The stream depends on nothing secret, or a keyless attack would depend on the true key.
+        with seeded(view.device, "prepare", self.spec.seed, position) as rng:
+            state = {name: value.detach().contiguous().clone() for name, value in step.fit(view, rng).items()}
+        seconds = time.perf_counter() - started
+        if state and not self.spec.origin.key_file:
+            with replacing(path) as temporary:
+                save_file(state, temporary, metadata={"facts": json.dumps({"seconds": seconds, "notes": view.notes})})
+        return state, seconds

@@ -1,0 +1,1 @@
+"""From a registry entry to a model with weights and keys."""

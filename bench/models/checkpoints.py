@@ -1,0 +1,110 @@
+"""The weights that the harness trains, each kept under the address of all that went into it."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from bench.datasets.base import Dataset
+from bench.files import replacing
+from bench.identity import code_of, digest, source_digest
+from bench.models.key_file import fingerprint
+from bench.models.networks import build_network, network_code, network_identity
+from bench.models.spec import NetworkSpec
+from defenses.core.defense import Defense
+from defenses.core.keys import draw_key
+from defenses.core.model import Classifier
+from defenses.core.network import Network
+from defenses.core.recipe import Recipe
+from defenses.core.seeding import seeded
+from defenses.core.training import Training
+
+_SECONDS_BETWEEN_SAVES = 2  # an epoch that is shorter than this is not worth a file
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Checkpoint:
+    """One network's training. The file is SETTINGS-CODE.safetensors, so new code never overwrites old weights."""
+
+    folder: Path
+    dataset: Dataset
+    network: NetworkSpec
+    recipe: Recipe
+    defense: Defense
+    secret: bytes
+    seed: int
+    images: int | None = None  # train on the first so many alone
+    keep_stale: bool = False
+
+    @cached_property
+    def settings(self) -> str:
+        key = fingerprint(self.secret) if self.defense.key_space(self.dataset.shape) else None
+        network = network_identity(self.network)
+        return digest(self.dataset.digest, network, self.recipe, self.defense, key, self.seed, self.images)
+
+    @cached_property
+    def current(self) -> Path:
+        code = digest(code_of(self.defense), network_code(self.network), source_digest(Training.__module__))
+        return self.folder / f"{self.settings}-{code[:12]}.safetensors"
+
+    @property
+    def stale(self) -> Path | None:
+        """The newest weights that other code trained with these settings, if this code has trained none."""
+        if self.current.exists():
+            return None
+        others = self.folder.glob(f"{self.settings}-*.safetensors")
+        return max(others, key=lambda path: path.stat().st_mtime, default=None)
+
+    @property
+    def path(self) -> Path:
+        return (self.keep_stale and self.stale) or self.current
+
+    def fresh_network(self, pretrained: bool = True) -> Network:
+        with seeded(torch.device("cpu"), "initial weights", self.seed):
+            return build_network(self.network, self.dataset, self.defense, pretrained=pretrained)
+
+    def load(self) -> Network:
+        network = self.fresh_network(pretrained=False)
+        network.load_state_dict(load_file(self.path))
+        return network
+
+    def curve(self) -> list[dict[str, float]]:
+        with safe_open(self.path, "pt") as file:
+            curve: list[dict[str, float]] = json.loads(file.metadata()["curve"])
+        return curve
+
+    def train(self, device: torch.device) -> Iterator[int]:
+        """Train unless that is done, from the last saved epoch on. Yields how many more epochs are finished."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.current.with_suffix(".lock")):  # two workers may want the same substitute
+            if not self.path.exists():
+                yield from self._train(device)
+
+    def _train(self, device: torch.device) -> Iterator[int]:
+        assert self.dataset.train is not None
+        data = self.dataset.train if self.images is None else self.dataset.train.head(self.images, device)
+        network = self.fresh_network().to(device)
+        key = draw_key(self.defense.key_space(self.dataset.shape), self.secret, device)
+        training = Training(Classifier(self.defense, network, key), data, self.recipe, self.seed)
+        unfinished = self.current.with_suffix(".unfinished")
+        if unfinished.exists():
+            training.load_state_dict(torch.load(unfinished, map_location=device, weights_only=True))
+            yield len(training.curve)
+        unsaved_seconds = 0.0
+        for _ in training.epochs():
+            unsaved_seconds += training.curve[-1]["seconds"]
+            if unsaved_seconds > _SECONDS_BETWEEN_SAVES:
+                with replacing(unfinished) as temporary:
+                    torch.save(training.state_dict(), temporary)
+                unsaved_seconds = 0.0
+            yield 1
+        weights = {name: value.cpu().contiguous().clone() for name, value in network.state_dict().items()}
+        with replacing(self.current) as temporary:
+            save_file(weights, temporary, metadata={"format": "pt", "curve": json.dumps(training.curve)})
+        unfinished.unlink(missing_ok=True)

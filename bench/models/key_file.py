@@ -1,0 +1,38 @@
+"""Secrets: public ones that follow from a seed, and real ones in key files."""
+
+import os
+import re
+import secrets
+from pathlib import Path
+
+from bench.errors import InputError
+from defenses.core.keys import SECRET_BYTES, derive
+
+_FORMAT = "defense-bench-key-1"
+
+
+def public_secret(seed: int) -> bytes:
+    """Anyone can compute this. It makes a benchmark repeatable, and protects nothing."""
+    return derive(b"public", f"seed {seed}")
+
+
+def fingerprint(secret: bytes) -> str:
+    """Names a secret without revealing it. A hash of the key itself would not do: some key spaces can be listed."""
+    return derive(secret, "fingerprint").hex()[:32]
+
+
+def write_key_file(path: Path) -> None:
+    try:
+        with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(f"{_FORMAT} {secrets.token_hex(SECRET_BYTES)}\n")
+    except FileExistsError:
+        raise InputError(f"{path} exists, and a lost key cannot be recovered; choose another name") from None
+
+
+def read_key_file(path: Path) -> bytes:
+    if not path.is_file():
+        raise InputError(f"there is no key file {path}; make one with `bench keygen`")
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    if not (match := re.fullmatch(rf"\s*{_FORMAT}\s+([0-9a-fA-F]{{{2 * SECRET_BYTES}}})\s*", text)):
+        raise InputError(f"{path} is not a key file as `bench keygen` writes it")
+    return bytes.fromhex(match[1])

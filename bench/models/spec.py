@@ -1,0 +1,99 @@
+"""A model as the registry describes it."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from bench.datasets.base import Source
+from bench.errors import unknown
+from bench.models.key_file import public_secret, read_key_file
+from bench.registry.document import Place, Table
+from bench.registry.fields import fill
+from bench.registry.imports import load_object
+from bench.registry.plugin import Plugin
+from defenses.core.architectures import ARCHITECTURES
+from defenses.core.defense import Defense
+from defenses.core.recipe import Recipe
+
+TIMM = "timm/"
+
+
+@dataclass(frozen=True)
+class Normalization:
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        if len(self.mean) != len(self.std) or not self.std or min(self.std) <= 0 or max(self.mean + self.std) > 1:
+            raise ValueError("mean and std need one value per channel, in [0, 1] units, and std must be above 0")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkSpec:
+    network: str  # a built-in name, timm/NAME, ./file.py:callable or package.module:callable
+    normalize: Literal["none", "dataset", "stored"] | Normalization | None = None
+    pretrained: bool = True  # for a timm network
+    place: Any = field(default=None, compare=False)
+
+    @classmethod
+    def from_entry(cls, entry: Table, place: Place, given_weights: bool) -> "NetworkSpec":
+        if "network" not in entry:
+            raise place.error("neither the defense nor its recipe names a `network`")
+        spec = replace(fill(cls, entry), place=entry.at("network"))
+        if ":" in spec.network:
+            spec.factory()
+        elif spec.network not in ARCHITECTURES and not spec.network.startswith(TIMM):
+            raise spec.place.error(unknown("network", spec.network, [*ARCHITECTURES, "timm/NAME", "./file.py:make"]))
+        if given_weights and spec.network in ARCHITECTURES and spec.normalize is None:
+            raise place.error(
+                "say how the checkpoint's inputs were normalised: `normalize: {mean: [...], std: [...]}`, "
+                "`normalize: none`, or `normalize: stored` for a checkpoint that bench wrote"
+            )
+        if spec.normalize == "stored" and not given_weights:
+            raise entry.at("normalize").error("`normalize: stored` needs a `checkpoint`")
+        return spec
+
+    def factory(self) -> Any:
+        """The user's function that makes the network."""
+        return load_object(self.network, self.place)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """Where a defense's weights and key come from, if not from the matrix's recipe and seed."""
+
+    recipe: str | None = None
+    checkpoint: Literal["pretrained"] | Path | tuple[Path, ...] | None = None  # a list has one per member
+    checkpoint_entry: str | None = None  # which of several sets of weights in the file
+    key_file: Path | None = None
+
+    def __post_init__(self) -> None:
+        for path in self.files:
+            if not path.is_file():
+                raise ValueError(f"checkpoint {path} does not exist")
+        if self.key_file:
+            read_key_file(self.key_file)
+
+    @property
+    def checkpoints(self) -> tuple[Path | str, ...]:
+        if isinstance(self.checkpoint, tuple):
+            return self.checkpoint
+        return () if self.checkpoint is None else (self.checkpoint,)
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return tuple(path for path in self.checkpoints if isinstance(path, Path))
+
+
+@dataclass(frozen=True, eq=False)
+class ModelSpec:
+    dataset: Plugin[Source]
+    defense: Plugin[Defense]
+    network: NetworkSpec
+    recipe: Recipe | None
+    origin: Origin
+    seed: int = 0
+
+    @property
+    def secret(self) -> bytes:
+        return read_key_file(self.origin.key_file) if self.origin.key_file else public_secret(self.seed)

@@ -1,0 +1,254 @@
+"""From a study and what is stored, to the rows that the matrix has and the jobs that are left."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from attacks.core.steps import Chain, Perturb, Suite, grants_used, needs
+from attacks.core.threat import Threat
+from attacks.core.traits import Traits
+from attacks.core.view import Setting
+from bench import judge
+from bench.errors import InputError, unknown
+from bench.identity import describe, digest, source_digest
+from bench.jobs.attack import AttackJob, Task
+from bench.jobs.examine import ExamineJob
+from bench.jobs.preparation import precision_of, step_identity
+from bench.jobs.stages import obstacle, stages
+from bench.jobs.train import TrainJob
+from bench.models.site import Site
+from bench.registry.study import Study, Subject, Trial
+from bench.store.database import Store
+from bench.store.records import Entry
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The part of a matrix to run now. An empty list selects everything."""
+
+    defenses: Collection[str] = ()
+    threats: Collection[str] = ()
+    attacks: Collection[str] = ()
+
+    def check(self, study: Study) -> None:
+        offered = {
+            "defense": (self.defenses, {name for each in study.subjects for name in (each.name, each.entry)}),
+            "threat": (self.threats, {trial.threat_name for trial in study.trials}),
+            "attack": (self.attacks, {name for trial in study.trials for name in (trial.name, trial.entry)}),
+        }
+        for kind, (asked, known) in offered.items():
+            for name in sorted(set(asked) - known):
+                raise InputError(f"matrix {study.name}: {unknown(kind, name, known)}")
+        if not any(self.includes(subject, trial) for subject in study.subjects for trial in study.trials):
+            raise InputError(f"no cell of matrix {study.name} matches all of these filters")
+
+    def includes(self, subject: Subject, trial: Trial) -> bool:
+        pairs = (
+            (self.defenses, {subject.name, subject.entry}),
+            (self.threats, {trial.threat_name}),
+            (self.attacks, {trial.name, trial.entry}),
+        )
+        return trial.covers(subject) and all(not asked or names & set(asked) for asked, names in pairs)
+
+
+@dataclass
+class Plan:
+    """Each kind of job needs the results of the kind before it, so a run plans again after each."""
+
+    entries: list[Entry] = field(default_factory=list)
+    selected: set[tuple[object, ...]] = field(default_factory=set)  # keys of entries
+    train: list[TrainJob] = field(default_factory=list)
+    examine: list[ExamineJob] = field(default_factory=list)
+    attack: list[AttackJob] = field(default_factory=list)
+    stale: list[str] = field(default_factory=list)  # models whose weights were trained by other code
+
+
+class Planner:
+    def __init__(self, study: Study, site: Site, store: Store | None, selection: Selection) -> None:
+        self.study, self.site, self.store, self.selection = study, site, store, selection
+        self.failed: dict[str, str] = {}  # in this run, by the id of a training or a model
+        self.assumed: dict[Subject, Traits] = {}  # traits to plan with, for a model that has not been examined
+        stored = store.matrix(study.name).entries if store and study.name in store.matrix_names() else []
+        self.earlier_samples = {entry.key: entry.samples for entry in stored}
+
+    def chosen_subjects(self) -> list[Subject]:
+        trials = self.study.trials
+        return [each for each in self.study.subjects if any(self.selection.includes(each, trial) for trial in trials)]
+
+    def plan(self) -> Plan:
+        plan = Plan()
+        self.counts = self.store.counts() if self.store else Counter()
+        self.traits = {id: Traits(**each.traits) for id, each in (self.store.models() if self.store else {}).items()}
+        chosen = self.chosen_subjects()
+        for subject in self.study.subjects:
+            _SubjectPlanner(self, subject, plan, subject in chosen).run()
+        # Models and members that are the same under two names are worked on once.
+        plan.train = list({job.checkpoint: job for job in plan.train}.values())
+        plan.examine = list({job.cell: job for job in sorted(plan.examine, key=lambda job: job.stop)}.values())
+        return plan
+
+
+class _SubjectPlanner:
+    def __init__(self, planner: Planner, subject: Subject, plan: Plan, chosen: bool) -> None:
+        self.planner, self.subject, self.plan, self.chosen = planner, subject, plan, chosen
+        self.site, self.spec = planner.site, subject.spec
+        self.dataset = self.site.dataset(self.spec)
+        self.checkpoints = self.site.checkpoints(self.spec)
+        self.model = self.site.identify(self.spec)
+        self.traits = planner.traits.get(self.model or "") or planner.assumed.get(subject)
+        self.clean = digest("clean", self.model or subject.name, self.spec.seed, source_digest(judge.__name__))
+        self.keyed = self.site.is_keyed(self.spec)
+        self.stale = any(checkpoint.stale for checkpoint in self.checkpoints)
+        ids = [self.model, *(checkpoint.current.name for checkpoint in self.checkpoints)]
+        self.failure = next((planner.failed[id] for id in ids if id in planner.failed), None)
+        pixels = self.dataset.shape[1] * self.dataset.shape[2]
+        fitting = (2000 if self.site.device.type == "cuda" else 250) * 32 * 32 // max(pixels, 32 * 32)
+        self.chunk = planner.study.chunk or max(10, fitting // 10 * 10)
+        self.tasks: dict[str, dict[str, Task]] = defaultdict(dict)  # by attack, then by cell
+        self.trial_of: dict[str, Trial] = {}
+
+    def run(self) -> None:
+        trials = [trial for trial in self.planner.study.trials if trial.covers(self.subject)]
+        for trial in trials:
+            selected = self.planner.selection.includes(self.subject, trial)
+            entries = list(self.entries(trial, selected))
+            self.plan.entries += entries
+            self.plan.selected |= {entry.key for entry in entries if selected}
+        if self.chosen and not self.failure:
+            if self.stale:
+                self.plan.stale.append(self.subject.name)
+            samples = max(trial.samples for trial in trials if self.planner.selection.includes(self.subject, trial))
+            self.add_model_jobs(min(samples, len(self.dataset.test)))
+            self.plan.attack += [self.attack_job(attack) for attack in self.tasks]
+
+    def add_model_jobs(self, samples: int) -> None:
+        common: dict[str, Any] = {"label": self.subject.name, "spec": self.spec}
+        self.plan.train += [
+            TrainJob(**common, member=member, checkpoint=checkpoint.current.name, epochs=checkpoint.recipe.epochs)
+            for member, checkpoint in enumerate(self.checkpoints)
+            if not checkpoint.path.exists()
+        ]
+        start, traits = self.planner.counts[self.clean], self.planner.traits.get(self.model or "")
+        if self.model and (start < samples or not traits):
+            common |= {"model": self.model, "traits": traits, "chunk": self.chunk}
+            self.plan.examine.append(ExamineJob(**common, cell=self.clean, start=start, stop=max(start, samples)))
+
+    def attack_job(self, attack: str) -> AttackJob:
+        assert self.traits is not None
+        tasks, trial, store = tuple(self.tasks[attack].values()), self.trial_of[attack], self.planner.store
+        previous = {task.previous for task in tasks if task.previous}
+        return AttackJob(
+            label=f"{self.subject.name}: {trial.name}",
+            spec=self.spec,
+            model=self.model or "",
+            traits=self.traits,
+            attack=trial.attack,
+            tasks=tasks,
+            earlier={id: cell.outcomes for id, cell in (store.cells(previous) if store else {}).items()},
+            chunk=self.chunk,
+        )
+
+    def entries(self, trial: Trial, selected: bool) -> Iterator[Entry]:
+        entry, threat = self.blank_entry(trial, selected), trial.threat
+        if self.failure or not self.traits:
+            yield replace(entry, status="failed", reason=self.failure) if self.failure else entry
+            return
+        steps = [plugin.instance for plugin in trial.attack]
+        classes, suite = len(self.dataset.classes), isinstance(steps[0], Suite)
+        setting = Setting(
+            defense=self.spec.defense.instance, shape=self.dataset.shape, classes=classes, traits=self.traits
+        )
+        chains = stages(steps, setting, threat, self.spec, self.dataset)
+        if suite:
+            reason = steps[0].unsupported(setting, threat) or (None if chains else "none of its stages applies")
+        else:
+            reason = obstacle(chains[""], setting, threat, self.spec, self.dataset)
+        if reason:
+            yield replace(entry, status="n/a", reason=reason)
+            return
+        attack, previous = digest([step_identity(step) for step in steps]), self.clean if suite else None
+        for stage, chain in chains.items():
+            cell = self.cell_id(chain, setting, threat, stage, previous)
+            if selected:
+                self.add_task(
+                    attack,
+                    trial,
+                    Task(
+                        cell=cell,
+                        threat=threat,
+                        stage=stage,
+                        previous=previous,
+                        start=self.planner.counts[cell],
+                        stop=entry.samples,
+                    ),
+                )
+            details = entry.details | _chain_details(chain, setting, threat)
+            if suite:
+                previous = cell
+                yield replace(
+                    entry,
+                    attack=f"{trial.name}/{stage}",
+                    cell=cell,
+                    details=details | {"stage_of": trial.name, "suite": False},
+                )
+        yield replace(entry, cell=cell, details=entry.details if suite else details)
+
+    def add_task(self, attack: str, trial: Trial, task: Task) -> None:
+        planned = self.tasks.get(attack, {}).get(task.cell)
+        if task.stop > (planned.stop if planned else task.start):
+            self.tasks[attack][task.cell] = task
+            self.trial_of.setdefault(attack, trial)
+
+    def blank_entry(self, trial: Trial, selected: bool) -> Entry:
+        threat, steps = trial.threat, [plugin.instance for plugin in trial.attack]
+        entry = Entry(
+            defense=self.subject.name,
+            threat=trial.threat_name,
+            attack=trial.name,
+            seed=self.spec.seed,
+            norm=threat.norm,
+            eps=threat.eps,
+            samples=min(trial.samples, len(self.dataset.test)),
+            model=self.model,
+            clean_cell=self.clean,
+            details={
+                "knows": sorted(threat.knows),
+                "grants": sorted(threat.grants(self.keyed)),
+                "budget": threat.budget(self.keyed),
+                "image": threat.image,
+                "chain": describe(steps),
+                "makes_images": isinstance(steps[-1], Perturb | Suite),
+                "suite": isinstance(steps[-1], Suite),
+                "stale": self.stale and self.site.keep_stale,
+            },
+        )
+        # A filtered run leaves the other rows at the size that they were run with.
+        return entry if selected else replace(entry, samples=self.planner.earlier_samples.get(entry.key, entry.samples))
+
+    def cell_id(self, chain: Chain, setting: Setting, threat: Threat, stage: str, previous: str | None) -> str:
+        last, used = chain[-1], grants_used(chain, setting, threat)
+        return digest(
+            self.clean,  # the model, the data, the seed and the judge
+            [step_identity(step) for step in chain],
+            used,
+            (threat.ball, threat.image) if isinstance(last, Perturb) else None,
+            threat.budget(self.keyed) if used & {"scores", "labels"} else None,
+            self.spec.recipe if any(getattr(step, "gives", ()) for step in chain) else None,
+            precision_of(self.site.device),
+            stage,
+            previous,
+        )
+
+
+def _chain_details(chain: Chain, setting: Setting, threat: Threat) -> dict[str, Any]:
+    """What the audit and the report need to know of a chain, since they cannot import it."""
+    last, needed = chain[-1], needs(chain)
+    return {
+        "chain": [describe(step) | describe(getattr(step, "resolved", dict)()) for step in chain],
+        "family": "gradient" if "weights" in needed else "black-box" if needed else "control",
+        "guesses_key": setting.traits.keyed and "key" not in grants_used(chain, setting, threat),
+        "minimum_norm": getattr(last, "minimum_norm", False),
+        "targeted": getattr(last, "targeted", False),
+        "steps": getattr(last, "steps", None),
+    }

@@ -1,0 +1,1 @@
+"""From registry files to a study: the models to build and the attacks to run on them."""

@@ -1,0 +1,157 @@
+"""The shipped registry with a user's file laid over it, and the entries in them."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from attacks.core.steps import Perturb, Prepare, Step, Suite
+from attacks.core.threat import Threat
+from bench.datasets.base import Source
+from bench.errors import unknown
+from bench.identity import forget_sources
+from bench.models.spec import NetworkSpec, Origin
+from bench.registry.document import Place, Table, as_table, read_document
+from bench.registry.fields import field_names, fill
+from bench.registry.imports import forget_local_modules
+from bench.registry.plugin import Plugin
+from defenses.core.defense import Defense
+from defenses.core.recipe import Recipe
+
+SHIPPED = Path(__file__).with_name("shipped.yaml")
+SECTIONS = {
+    "datasets": "dataset",
+    "recipes": "recipe",
+    "defenses": "defense",
+    "threats": "threat",
+    "attacks": "attack",
+    "tables": "table",
+    "matrices": "matrix",
+}
+MAX_SWEEP = 1_000
+NO_OVERRIDES = Table({}, Place(SHIPPED))
+
+Attack = tuple[Plugin[Step], ...]
+
+
+@dataclass(frozen=True)
+class DefenseEntry:
+    plugin: Plugin[Defense]
+    origin: Origin
+    network: Table  # keys that replace the recipe's
+
+
+class Registry:
+    """Entries are checked as they are asked for. `where` is the place to blame for an unknown name."""
+
+    def __init__(self, file: Path | None = None) -> None:
+        forget_local_modules()
+        forget_sources()
+        self.own = _read_sections(file) if file else {}
+        shipped = _read_sections(SHIPPED)
+        self.sections = {name: shipped.get(name, NO_OVERRIDES) for name in SECTIONS}
+        for name, entries in self.own.items():
+            self.sections[name] = self.sections[name].updated(entries)
+
+    def entry(self, section: str, name: str, where: Place) -> Any:
+        if name not in self.sections[section]:
+            raise where.error(unknown(SECTIONS[section], name, self.sections[section]))
+        return self.sections[section][name]
+
+    def table(self, section: str, name: str, where: Place) -> Table:
+        return as_table(self.entry(section, name, where), self.sections[section].at(name), f"'{name}'")
+
+    def dataset(self, name: str, where: Place) -> Plugin[Source]:
+        return _checked(Plugin("datasets", Source, self.table("datasets", name, where)))
+
+    def recipe(self, name: str, where: Place, overrides: Table = NO_OVERRIDES) -> tuple[Recipe, Table]:
+        """The recipe, and its keys that describe the network."""
+        entry = self.table("recipes", name, where).updated(overrides)
+        network_keys = field_names(NetworkSpec) - {"place"}
+        return fill(Recipe, entry.without(*network_keys), network_keys), entry.only(network_keys)
+
+    def defenses(self, name: str, where: Place, overrides: Table = NO_OVERRIDES) -> dict[str, DefenseEntry]:
+        """One defense, or one per point of its sweep."""
+        origin_keys, network_keys = field_names(Origin), field_names(NetworkSpec) - {"place"}
+        reserved = frozenset(origin_keys | network_keys | {"sweep"})
+        return {
+            name + suffix: DefenseEntry(
+                _checked(Plugin("defenses", Defense, entry.without(*reserved), reserved)),
+                fill(Origin, entry.only(origin_keys)),
+                entry.only(network_keys),
+            )
+            for suffix, entry in _sweep(self.table("defenses", name, where).updated(overrides)).items()
+        }
+
+    def threats(self, name: str, where: Place, overrides: Table = NO_OVERRIDES) -> list[Threat]:
+        """One threat, or one per value of its `eps`."""
+        entry = self.table("threats", name, where).updated(overrides)
+        if not isinstance(entry.get("eps"), list):
+            return [fill(Threat, entry)]
+        points = _sweep(entry.updated(Table({"sweep": entry.only({"eps"})}, entry.at("eps"))))
+        return [fill(Threat, point) for point in points.values()]
+
+    def attacks(self, name: str, where: Place, overrides: Table = NO_OVERRIDES) -> dict[str, Attack]:
+        """One chain, or one per point of its steps' sweeps. Overrides go to its last step."""
+        entry, place = self.entry("attacks", name, where), self.sections["attacks"].at(name)
+        steps = [as_table(step, place, "a step") for step in (entry if isinstance(entry, list) and entry else [entry])]
+        sweeps = [_sweep(step) for step in (*steps[:-1], steps[-1].updated(overrides))]
+        _limit(math.prod(map(len, sweeps)), place)
+        chains = {}
+        for point in itertools.product(*(sweep.items() for sweep in sweeps)):
+            chain: Attack = tuple(Plugin("attacks", Step, step, frozenset({"sweep"})) for _, step in point)
+            check_order(chain, place)
+            chains[name + "".join(suffix for suffix, _ in point)] = chain
+        return chains
+
+
+def check_order(chain: Attack, place: Place) -> None:
+    *earlier, last = (step.instance for step in chain)
+    if not all(isinstance(step, Prepare) for step in earlier) or not isinstance(last, Prepare | Perturb | Suite):
+        raise place.error("only the last step of a chain may make images; put steps that find keys or weights first")
+    if earlier and isinstance(last, Suite):
+        raise place.error("`auto` chooses its own steps, so it cannot be part of a chain")
+
+
+def _read_sections(file: Path) -> dict[str, Table]:
+    document = read_document(file)
+    for name in document:
+        if name not in SECTIONS:
+            raise document.at(name).error(unknown("section", name, SECTIONS))
+    return {name: as_table(part, document.at(name), name) for name, part in document.items() if part is not None}
+
+
+def _checked(plugin: Plugin[Any]) -> Plugin[Any]:
+    plugin.instance  # noqa: B018 (building it is the check)
+    return plugin
+
+
+def _sweep(entry: Table) -> dict[str, Table]:
+    """The entry at each point of its `sweep:`, by the suffix of that point's name."""
+    if "sweep" not in entry:
+        return {"": entry}
+    sweep = as_table(entry["sweep"], entry.at("sweep"), "sweep")
+    for key, values in sweep.items():
+        if not isinstance(values, list) or not values:
+            raise sweep.at(key).error(f"{key}: a sweep needs a list of values, such as [2, 4, 8]")
+    _limit(math.prod(map(len, sweep.values())), sweep.place)
+    points = {}
+    for values in itertools.product(*sweep.values()):
+        point = Table(dict(zip(sweep, values, strict=True)), sweep.place, sweep.places)
+        suffix = "[" + ",".join(f"{key}={_label(value)}" for key, value in point.items()) + "]"
+        if suffix in points:
+            raise sweep.place.error(f"the sweep holds {suffix} twice; remove one")
+        points[suffix] = entry.without("sweep").updated(point)
+    return points
+
+
+def _label(value: object) -> str:
+    if isinstance(value, list):
+        return "+".join(map(_label, value))
+    return f"{value:g}" if isinstance(value, float) else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _limit(points: int, place: Place) -> None:
+    if points > MAX_SWEEP:
+        raise place.error(f"this sweep has {points:,} points, and the limit is {MAX_SWEEP:,}")

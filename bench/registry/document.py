@@ -1,0 +1,144 @@
+"""Reading YAML into plain values that remember their lines."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
+
+from bench.errors import InputError
+
+MAX_BYTES = 1_000_000
+MAX_DEPTH = 20
+MAX_VALUES = 200_000  # counted with aliases expanded
+
+_NUMBER = r"(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+_WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
+
+
+class Place(NamedTuple):
+    file: Path
+    line: int | None = None
+
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self.file}, line {self.line}: {message}" if self.line else f"{self.file}: {message}")
+
+    def resolve(self, path: str | Path) -> Path:
+        """A path is relative to the file that names it."""
+        return (self.file.parent / Path(path).expanduser()).resolve()
+
+
+class Table(dict[str, Any]):
+    """A mapping that knows where it and each of its keys stand."""
+
+    def __init__(self, values: dict[str, Any], place: Place, places: dict[str, Place] | None = None) -> None:
+        super().__init__(values)
+        self.place = place
+        self.places = places or {}
+
+    def at(self, key: str) -> Place:
+        return self.places.get(key, self.place)
+
+    def only(self, keys: Any) -> "Table":
+        return Table({key: value for key, value in self.items() if key in keys}, self.place, self.places)
+
+    def without(self, *keys: str) -> "Table":
+        return self.only(self.keys() - set(keys))
+
+    def updated(self, other: "Table") -> "Table":
+        return Table({**self, **other}, self.place, self.places | {key: other.at(key) for key in other})
+
+
+def as_table(value: object, place: Place, what: str) -> Table:
+    if not isinstance(value, Table):
+        raise place.error(f"{what} must be a mapping such as {{key: value}}, not {value!r}")
+    return value
+
+
+def table_of(values: Mapping[str, Any], place: Place) -> Table:
+    """Values that come from Python or the command line, as if a file had given them."""
+    table: Table = json.loads(json.dumps(dict(values), default=float), object_hook=lambda each: Table(each, place))
+    return table
+
+
+def read_document(path: Path) -> Table:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise Place(path).error(f"a registry may hold at most {MAX_BYTES:,} bytes")
+        text = path.read_bytes()
+    except OSError as error:
+        raise Place(path).error(str(error.strerror)) from None
+    document = parse(text, path)
+    return Table({}, Place(path)) if document is None else as_table(document, Place(path, 1), "a registry")
+
+
+def parse(text: bytes | str, path: Path) -> Any:
+    try:
+        root = YAML(typ="safe", pure=True).compose(text)
+    except MarkedYAMLError as error:
+        hint = "; indent with spaces" if "'\\t'" in str(error.problem) else ""
+        raise Place(path, error.problem_mark.line + 1).error(f"not valid YAML: {error.problem}{hint}") from None
+    except YAMLError as error:
+        raise Place(path).error(f"not UTF-8 text; save it as UTF-8 ({str(error).splitlines()[0]})") from None
+    except RecursionError:
+        raise Place(path).error(f"nested deeper than {MAX_DEPTH} levels") from None
+    return None if root is None else _Reader(path).value(root, 0)
+
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.count = 0
+
+    def place(self, node: Node) -> Place:
+        return Place(self.path, node.start_mark.line + 1)
+
+    def value(self, node: Node, depth: int) -> Any:
+        self.count += 1
+        if depth > MAX_DEPTH:
+            raise self.place(node).error(f"nested deeper than {MAX_DEPTH} levels")
+        if self.count > MAX_VALUES:
+            raise self.place(node).error(f"more than {MAX_VALUES:,} values once aliases are expanded")
+        if isinstance(node, ScalarNode):
+            return self.scalar(node)
+        if isinstance(node, MappingNode):
+            return self.table(node, depth)
+        return [self.value(item, depth + 1) for item in node.value]
+
+    def table(self, node: MappingNode, depth: int) -> Table:
+        table = Table({}, self.place(node))
+        for key, value in node.value:
+            place = self.place(key)
+            if not isinstance(key, ScalarNode):
+                raise place.error("a key must be plain text")
+            if key.value in table:
+                raise place.error(f"'{key.value}' is given twice, first on line {table.at(key.value).line}; remove one")
+            if ":" in key.value and not value.value:
+                raise place.error(f"'{key.value}' needs a space after its colon")
+            table[key.value], table.places[key.value] = self.value(value, depth + 1), place
+        if "<<" in table:
+            return as_table(table["<<"], table.at("<<"), "what << merges").updated(table.without("<<"))
+        return table
+
+    def scalar(self, node: ScalarNode) -> Any:
+        """Numbers are read here and not by YAML's rules, under which 8/255 is text and 010 may be 8."""
+        text: str = node.value
+        if node.style:  # quoted
+            return text
+        if text.lower() in _WORDS:
+            return _WORDS[text.lower()]
+        try:
+            if re.fullmatch(r"[-+]?\d[\d_]*", text):
+                return int(text)
+            if not (match := re.fullmatch(rf"([-+]?{_NUMBER})(?:\s*/\s*({_NUMBER}))?", text)):
+                return text
+            if math.isfinite(number := float(match[1]) / float(match[2] or 1)):
+                return number
+        except (ValueError, ZeroDivisionError):
+            pass
+        raise self.place(node).error(f"{text[:40]} is not a finite number")

@@ -1,0 +1,73 @@
+"""Filling a dataclass from a registry entry. Its annotations are the schema."""
+
+import dataclasses
+import json
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, get_type_hints
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from bench.errors import unknown
+from bench.registry.document import Place, Table
+
+T = TypeVar("T")
+
+
+def field_names(cls: Any) -> set[str]:
+    return {field.name for field in dataclasses.fields(cls) if field.init}
+
+
+def fill(cls: type[T], table: Table, also_known: set[str] | None = None) -> T:
+    """Raises InputError at the line of a key that is unknown, mistyped, or refused by the class itself."""
+    fields = [field for field in dataclasses.fields(cls) if field.init]  # type: ignore[arg-type]
+    hints, names = get_type_hints(cls), field_names(cls)
+    rest = next((field.name for field in fields if field.metadata.get("rest")), None)
+    values: dict[str, Any] = {}
+    for key, value in table.items():
+        if key in names and key != rest:
+            values[key] = convert(value, hints[key], key, table.at(key))
+        elif rest:
+            values.setdefault(rest, {})[key] = json.loads(json.dumps(value))
+        else:
+            hint = f" (give it a type annotation and {cls.__name__} a @dataclass line)" if key in vars(cls) else ""
+            raise table.at(key).error(unknown("key", key, names | (also_known or set())) + hint)
+    for field in fields:
+        if field.name not in values and field.default is field.default_factory is dataclasses.MISSING:
+            raise table.place.error(f"'{field.name}' is missing")
+    try:
+        return cls(**values)
+    except (ValueError, TypeError) as error:
+        raise blame(table, str(error)).error(str(error)) from None
+
+
+def blame(table: Table, message: str) -> Place:
+    """The line of the first key that a message names."""
+    return next((table.at(word) for word in re.findall(r"\w+", message) if word in table), table.place)
+
+
+def convert(value: object, hint: Any, key: str, place: Place) -> Any:
+    # Strict JSON mode takes a list for a tuple and 1 for 1.0, but neither true nor "3" for a number.
+    try:
+        (converted,) = _adapter(hint).validate_json(json.dumps([value]), strict=True)
+    except ValidationError as error:
+        problems = error.errors()
+        wanted = dict.fromkeys(_wanted(problem["msg"], problem["loc"]) for problem in problems)
+        found = problems[0]["input"]
+        raise place.error(f"{key}: {' or '.join(wanted)}, but found {json.dumps(found, default=str)}") from None
+    if isinstance(converted, tuple):
+        return tuple(place.resolve(item) if isinstance(item, Path) else item for item in converted)
+    return place.resolve(converted) if isinstance(converted, Path) else converted
+
+
+def _wanted(message: str, location: tuple[int | str, ...]) -> str:
+    if message.startswith(("Unexpected keyword", "Field required")):
+        return f"{'unknown' if message[0] == 'U' else 'missing'} key '{location[-1]}'"
+    message = message.replace("a valid array", "a list in [ ]").replace("a valid boolean", "true or false")
+    return message.replace("Input should be ", "expected ").replace("a valid ", "").removeprefix("Value error, ")
+
+
+@cache
+def _adapter(hint: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(tuple[hint], config=ConfigDict(extra="forbid", arbitrary_types_allowed=True))

@@ -1,0 +1,83 @@
+"""Importing `package.module:Name` and `./file.py:Name`."""
+
+import hashlib
+import importlib
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import module_from_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from bench.errors import unknown
+from bench.registry.document import Place
+
+_PRIVATE = "_bench_local_"
+
+
+class _Neighbours:
+    """Lets a plugin import the files beside it. Asked last, so that a user's `attacks/` never hides ours."""
+
+    def __init__(self) -> None:
+        self.folders: list[str] = []
+        self.found: set[str] = set()
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, self.folders) if path is None else None
+        if spec:
+            self.found.add(name)
+        return spec
+
+
+_neighbours = _Neighbours()
+
+
+def forget_local_modules() -> None:
+    """Make the next import read users' files again, so that a notebook sees an edit."""
+    for name in list(sys.modules):
+        if name.startswith(_PRIVATE) or name.partition(".")[0] in _neighbours.found:
+            del sys.modules[name]
+    _neighbours.folders.clear()
+    _neighbours.found.clear()
+    importlib.invalidate_caches()
+
+
+def load_object(use: str, place: Place) -> Any:
+    location, _, name = use.rpartition(":")
+    path = place.resolve(location) if location.endswith(".py") else None
+    if path and not path.is_file():
+        raise place.error(f"there is no file {path}; a path is relative to the registry that names it")
+    try:
+        module = _import_file(path) if path else importlib.import_module(location)
+    except Exception as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        where = f" at line {frames[-1].lineno}" if frames else ""
+        raise place.error(f"importing {location} failed{where}: {type(error).__name__}: {error}") from None
+    if not hasattr(module, name):
+        names = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+        raise place.error(f"{location}: {unknown('name', name, names)}")
+    return getattr(module, name)
+
+
+def is_local(module_name: str) -> bool:
+    return module_name.startswith(_PRIVATE)
+
+
+def _import_file(path: Path) -> ModuleType:
+    folder = str(path.parent)
+    package = _PRIVATE + hashlib.sha256(folder.encode()).hexdigest()[:12]
+    if package not in sys.modules:
+        spec = ModuleSpec(package, None, is_package=True)
+        spec.submodule_search_locations = [folder]
+        sys.modules[package] = module_from_spec(spec)
+        _neighbours.folders.insert(0, folder)
+    if _neighbours not in sys.meta_path:
+        sys.meta_path.append(_neighbours)
+    # Cached bytecode goes by size and whole seconds, and so would miss a quick edit of one digit.
+    wrote_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        return importlib.import_module(f"{package}.{path.stem}")
+    finally:
+        sys.dont_write_bytecode = wrote_bytecode

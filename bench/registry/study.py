@@ -1,0 +1,193 @@
+"""A matrix with every name resolved."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from attacks.core.threat import Threat
+from bench.errors import unknown
+from bench.models.spec import ModelSpec, NetworkSpec
+from bench.registry.catalog import NO_OVERRIDES, Attack, Registry
+from bench.registry.document import Place, Table, as_table, table_of
+from bench.registry.fields import convert, fill
+from bench.scoring.rows import WORST_CASE
+
+COMMAND_LINE = Place(Path("the command line"))
+MAX_CELLS = 100_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Matrix:
+    dataset: str
+    recipe: str | None = None  # not needed if every defense brings its weights
+    defenses: tuple[str, ...]
+    threats: dict[str, tuple[str, ...]]
+    samples: int = 1000
+    seeds: tuple[int, ...] = (0,)
+    eps: float | tuple[float, ...] | None = None  # replaces that of every bounded Linf threat
+    chunk: int | None = None  # images attacked and stored together
+    overrides: dict[str, dict[str, Any]] = field(default_factory=dict)  # parameters for this matrix alone, by name
+    title: str = ""
+    note: str = ""
+    tables: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("defenses", "threats", "seeds"):
+            values = list(getattr(self, name))
+            if not values or len(set(values)) < len(values):
+                raise ValueError(f"{name} must list at least one, and each only once")
+        for name in ("samples", "chunk"):
+            if getattr(self, name) is not None and getattr(self, name) < 1:
+                raise ValueError(f"{name} must be at least 1")
+        if not all(0 <= seed < 2**63 for seed in self.seeds):
+            raise ValueError("seeds must be from 0 to 2**63 - 1")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model to evaluate."""
+
+    name: str
+    entry: str  # the registry's name, without a sweep's suffix
+    spec: ModelSpec
+
+
+@dataclass(frozen=True)
+class Trial:
+    """An attack under a threat."""
+
+    threat_name: str
+    threat: Threat
+    name: str
+    entry: str
+    attack: Attack
+    samples: int
+    defenses: tuple[str, ...] | None = None  # the only ones that it is run on
+
+    def covers(self, subject: Subject) -> bool:
+        return self.defenses is None or bool({subject.name, subject.entry} & set(self.defenses))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Study:
+    name: str
+    dataset: str
+    subjects: tuple[Subject, ...]
+    trials: tuple[Trial, ...]
+    chunk: int | None = None
+    presentation: dict[str, Any] = field(default_factory=dict)  # stored for the report
+
+
+def open_registry(file: Path | None) -> Registry:
+    """The registry, with every entry of the user's file checked, used or not."""
+    registry = Registry(file)
+    checks: dict[str, Callable[[str, Place], object]] = {
+        "datasets": registry.dataset,
+        "recipes": registry.recipe,
+        "defenses": registry.defenses,
+        "threats": registry.threats,
+        "attacks": registry.attacks,
+        "tables": lambda name, where: registry.table("tables", name, where),
+        "matrices": lambda name, where: resolve(registry, name),
+    }
+    for section, entries in registry.own.items():
+        for name in entries:
+            checks[section](name, entries.at(name))
+    return registry
+
+
+def resolve(
+    registry: Registry, name: str, samples: int | None = None, settings: Mapping[str, object] | None = None
+) -> Study:
+    """`samples` replaces every sample count; `settings` are further overrides, such as {"pgd-50.steps": 10}."""
+    by_entry: dict[str, dict[str, object]] = {}
+    for path, value in (settings or {}).items():
+        entry, _, parameter = path.rpartition(".")
+        if not entry:
+            raise COMMAND_LINE.error(f"'{path}' must name an entry and a parameter, as in pgd-50.steps")
+        by_entry.setdefault(entry, {})[parameter] = value
+    return _Resolver(registry, name, samples, table_of(by_entry, COMMAND_LINE)).study()
+
+
+class _Resolver:
+    def __init__(self, registry: Registry, name: str, samples: int | None, settings: Table) -> None:
+        self.registry, self.name, self.samples, self.settings = registry, name, samples, settings
+        entry = registry.table("matrices", name, COMMAND_LINE)
+        self.entry = entry.updated(settings.get("matrix", NO_OVERRIDES))
+        self.matrix = fill(Matrix, self.entry)
+        self.declared: Table = self.entry.get("overrides", NO_OVERRIDES)
+        self.overridable = {"matrix"}
+
+    def overrides(self, name: str) -> Table:
+        self.overridable.add(name)
+        declared = as_table(self.declared.get(name, NO_OVERRIDES), self.declared.at(name), name)
+        return declared.updated(self.settings.get(name, NO_OVERRIDES))
+
+    def study(self) -> Study:
+        matrix = self.matrix
+        subjects, trials = tuple(self.subjects()), tuple(self.trials())
+        if len(subjects) * len(matrix.seeds) * len(trials) > MAX_CELLS:
+            raise self.entry.place.error(f"the matrix has more than {MAX_CELLS:,} cells; split it")
+        for source in (self.declared, self.settings):
+            for name in source.keys() - self.overridable:
+                raise source.at(name).error(unknown("entry of this matrix", name, self.overridable))
+        known = {name for subject in subjects for name in (subject.name, subject.entry)}
+        for trial in trials:
+            for name in set(trial.defenses or ()) - known:
+                raise self.overrides(trial.entry).at("defenses").error(unknown("defense of this matrix", name, known))
+        tables = {name: self.registry.table("tables", name, self.entry.at("tables")) for name in matrix.tables}
+        return Study(
+            name=self.name,
+            dataset=matrix.dataset,
+            subjects=tuple(
+                replace(subject, spec=replace(subject.spec, seed=seed)) for subject in subjects for seed in matrix.seeds
+            ),
+            trials=trials,
+            chunk=matrix.chunk,
+            presentation=json.loads(json.dumps({"title": matrix.title, "note": matrix.note, "tables": tables})),
+        )
+
+    def subjects(self) -> Iterator[Subject]:
+        dataset = self.registry.dataset(self.matrix.dataset, self.entry.at("dataset"))
+        for name in self.matrix.defenses:
+            points = self.registry.defenses(name, self.entry.at("defenses"), self.overrides(name))
+            for label, defense in points.items():
+                place = defense.plugin.entry.place
+                recipe, network = None, defense.network
+                if recipe_name := defense.origin.recipe or self.matrix.recipe:
+                    where = place if defense.origin.recipe else self.entry.at("recipe")
+                    recipe, default_network = self.registry.recipe(recipe_name, where, self.overrides(recipe_name))
+                    network = network if "network" in network else default_network.updated(network)
+                elif not defense.origin.checkpoints:
+                    raise self.entry.place.error(f"'{label}' has no checkpoint, so the matrix needs a `recipe`")
+                spec = NetworkSpec.from_entry(network, place, given_weights=bool(defense.origin.files))
+                yield Subject(label, name, ModelSpec(dataset, defense.plugin, spec, recipe, defense.origin))
+
+    def trials(self) -> Iterator[Trial]:
+        for threat_name, attack_names in self.matrix.threats.items():
+            where = self.entry["threats"].at(threat_name)
+            if not attack_names or len(set(attack_names)) < len(attack_names):
+                raise where.error(f"{threat_name} must list at least one attack, and each only once")
+            for threat in self.threats(threat_name, where):
+                for name in attack_names:
+                    yield from self.attack_trials(threat_name, threat, name, where)
+
+    def threats(self, name: str, where: Place) -> list[Threat]:
+        overrides = self.overrides(name)
+        threats = self.registry.threats(name, where, overrides)
+        if self.matrix.eps is None or "eps" in overrides or threats[0].norm != "linf" or threats[0].eps is None:
+            return threats
+        return self.registry.threats(name, where, overrides.updated(self.entry.only({"eps"})))
+
+    def attack_trials(self, threat_name: str, threat: Threat, name: str, where: Place) -> Iterator[Trial]:
+        if name == WORST_CASE:
+            raise where.error(f"'{WORST_CASE}' is the name of a summary row; call the attack something else")
+        own = self.overrides(name)
+        samples = convert(own.get("samples", self.matrix.samples), int, "samples", own.at("samples"))
+        if samples < 1:
+            raise own.at("samples").error("samples must be at least 1")
+        defenses = convert(own.get("defenses"), tuple[str, ...] | None, "defenses", own.at("defenses"))
+        for label, attack in self.registry.attacks(name, where, own.without("samples", "defenses")).items():
+            yield Trial(threat_name, threat, label, name, attack, self.samples or samples, defenses)

@@ -1,0 +1,1 @@
+"""From stored outcomes to rates, flags and exports. Nothing here imports torch."""

@@ -1,0 +1,151 @@
+"""The audit: reasons to doubt a number. It reads stored outcomes and notes, and runs no model."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
+
+from bench.scoring.evidence import Rates, clearly_above, gap
+from bench.scoring.flags import FLAGS, UNRANKING
+from bench.scoring.rows import DONE, FAILED, Row
+
+_BROKEN = 0.02  # at this robust accuracy, how well the attack worked no longer matters
+_USELESS_GRADIENTS = 0.02
+_UNCONVERGED = 0.2
+_RECOVERED = 0.8  # of the clean accuracy
+_BETTER_THAN_NOISE = 0.01
+
+
+def audit(rows: list[Row]) -> None:
+    """Set every row's `flags` and `ranked`."""
+    doubts: dict[Row, set[str]] = {}
+    worst_cases = [row for row in rows if row.is_worst_case and row.status == DONE]
+    for worst in worst_cases:
+        own = [(row, robust) for row, robust in worst.rivals() if row.entry.threat == worst.entry.threat]
+        for row, robust in own:
+            if row.parts:
+                doubts[row] = set(_suite_doubts(row, robust))
+            else:
+                doubts[row] = set(_own_doubts(row) if row.is_stage else _attack_doubts(row, robust, worst))
+    for worst in worst_cases:
+        doubts[worst] = _worst_case_doubts(worst, doubts)
+    for row in _rising_with_eps(rows):
+        doubts.setdefault(row, set()).add("rises-with-eps")
+    for row in rows:
+        if row.status == DONE:
+            broken = row.robust is not None and row.robust.mean() <= _BROKEN
+            found = {*_model_flags(row), *_gaps(row), *(() if broken else doubts.get(row, ()))}
+            row.flags = [flag for flag in FLAGS if flag in found]
+            row.ranked = row.is_worst_case and row.entry.eps is not None and not found & set(UNRANKING)
+
+
+def _model_flags(row: Row) -> Iterator[str]:
+    assert row.clean and row.model
+    chance = 1 / len(row.model.provenance["classes"])
+    if row.clean.correct.mean() <= chance + 2 * math.sqrt(chance * (1 - chance) / row.n) < 1:
+        yield "chance-accuracy"
+    if row.traits["undeclared_randomness"]:
+        yield "undeclared-randomness"
+    if row.traits["probabilities"]:
+        yield "probabilities"
+    if row.detail("stale"):
+        yield "stale-weights"
+
+
+def _gaps(row: Row) -> Iterator[str]:
+    parts = row.parts if row.is_worst_case else [row]
+    if any(part.status == FAILED for part in parts):
+        yield "attack-failed"
+    if any(part.status != FAILED and part.n < part.entry.samples for part in parts):
+        yield "incomplete"
+    adaptive = row.traits["keyed"] or row.traits["random"] or row.traits["gradient"] != "true"
+    if row.is_worst_case and row.entry.eps is not None and adaptive:
+        suites = [part for part in parts if part.detail("suite") and part.status == DONE]
+        if not any(all(part.detail(name) == row.detail(name) for name in ("grants", "budget")) for part in suites):
+            yield "needs-auto"
+
+
+def _own_doubts(row: Row) -> Iterator[str]:
+    """What the attack itself noted."""
+    notes = row.cell.notes
+    if notes["zero_gradients"] > _USELESS_GRADIENTS * notes["gradients"]:
+        yield "zero-gradient"
+    if notes["non_finite_gradients"] > _USELESS_GRADIENTS * notes["gradients"]:
+        yield "non-finite-gradient"
+    if notes["unconverged"] > max(2, _UNCONVERGED * notes["optimized"]):
+        yield "unconverged"
+    if notes["recovery_checks"] and row.clean:
+        accuracy = notes["recovery_hits"] / notes["recovery_checks"]
+        if accuracy < _RECOVERED * row.clean.correct.mean():
+            yield "key-not-recovered"
+
+
+def _attack_doubts(row: Row, robust: Rates, worst: Row) -> Iterator[str]:
+    if row.detail("family") == "control":
+        return
+    yield from _own_doubts(row)
+    notes = row.cell.notes
+    # A suite's stages are cumulative, so only its first, the noise, compares with other attacks.
+    others = [(other, rates) for other, rates in worst.rivals() if not other.is_stage]
+    if row.detail("family") == "gradient":
+        if row.traits["gradient"] != "true" and not notes["unmasked"]:
+            yield "masked-gradient"
+        if row.traits["random"] and not notes["averaged"]:
+            yield "single-draw"
+        if row.detail("guesses_key") and not notes["recovery_passes"]:
+            yield "guessed-key"
+        # A minimum-norm attack counts a success only if it lands inside the ball, and is known to lose there.
+        if (row.detail("steps") or 2) > 1 and not row.detail("targeted") and not row.detail("minimum_norm"):
+            for other, rates in others:
+                if other.detail("family") == "black-box" and clearly_above(robust, rates):
+                    yield "black-box-wins"
+                if other.detail("steps") == 1 and clearly_above(robust, rates):
+                    yield "one-step-wins"
+    if row.entry.eps is None:
+        yield "unbounded-failure"
+    elif _no_better_than_noise(row, robust, worst):
+        yield "no-better-than-noise"
+
+
+def _no_better_than_noise(row: Row, robust: Rates, among: Row) -> bool:
+    assert row.clean
+    controls = [rates for other, rates in among.rivals() if other.detail("family") == "control"]
+    beaten = (gap(rates, robust) >= _BETTER_THAN_NOISE for rates in (row.clean.correct, *controls))
+    return bool(row.entry.eps) and not all(beaten)
+
+
+def _suite_doubts(suite: Row, robust: Rates) -> Iterator[str]:
+    """A suite is in doubt where all of its stages are: one stage that works is enough."""
+    followed = [(row, rates) for row, rates in suite.rivals() if row.detail("family") == "gradient"]
+    if ran := [set(_own_doubts(row)) for row, _ in followed if row.cell.notes["gradients"]]:
+        yield from set.intersection(*ran)
+    if followed and clearly_above(followed[-1][1], robust):
+        yield "black-box-wins"
+    if _no_better_than_noise(suite, robust, suite):
+        yield "no-better-than-noise"
+
+
+def _worst_case_doubts(worst: Row, doubts: dict[Row, set[str]]) -> set[str]:
+    """The doubts shared by all attacks that come close to the strongest."""
+    attacks = [(row, rates) for row, rates in worst.rivals() if not row.is_stage and row.detail("family") != "control"]
+    if not attacks:
+        return {"no-better-than-noise"}
+    lowest = min((rates for _, rates in attacks), key=lambda rates: rates[: worst.n].mean())
+    found = set.intersection(*(doubts.get(row, set()) for row, rates in attacks if not clearly_above(rates, lowest)))
+    queries = [rates for row, rates in attacks if row.detail("family") == "black-box"]
+    with_weights = [rates for row, rates in attacks if row.detail("family") != "black-box"]
+    if "weights" in worst.detail("grants") and with_weights:
+        found |= {"black-box-wins" for rates in queries if all(clearly_above(each, rates) for each in with_weights)}
+    return found
+
+
+def _rising_with_eps(rows: list[Row]) -> Iterator[Row]:
+    sweeps: dict[tuple[object, ...], list[tuple[float, Row, Rates]]] = defaultdict(list)
+    for row in rows:
+        if row.robust is not None and row.entry.eps is not None:
+            entry = row.entry
+            sweeps[entry.defense, entry.seed, entry.threat, entry.attack].append((row.entry.eps, row, row.robust))
+    for sweep in sweeps.values():
+        for (_, _, smaller), (_, row, larger) in pairwise(sorted(sweep, key=lambda point: point[0])):
+            if clearly_above(larger, smaller):
+                yield row

@@ -1,0 +1,126 @@
+"""A matrix's rows, each with the per-image outcomes behind it."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from bench.scoring.evidence import Candidates, Rates, strongest
+from bench.store.database import Store, StoredCell, StoredMatrix
+from bench.store.records import Entry, ModelRecord
+
+WORST_CASE = "worst-case"
+DONE, FAILED, NOT_APPLICABLE, NOT_RUN = "done", "failed", "n/a", "not run"
+
+
+@dataclass(eq=False)
+class Row:
+    entry: Entry
+    status: str
+    reason: str = ""
+    model: ModelRecord | None = None
+    cell: StoredCell = field(default_factory=StoredCell)
+    clean: Candidates | None = None
+    attacked: Candidates | None = None
+    robust: Rates | None = None  # absent if the attack yields no images
+    parts: list["Row"] = field(default_factory=list)  # a suite's stages, or the attacks of a worst case
+    flags: list[str] = field(default_factory=list)
+    ranked: bool = False
+
+    @property
+    def n(self) -> int:
+        return len(self.attacked) if self.attacked else 0
+
+    @property
+    def is_worst_case(self) -> bool:
+        return self.entry.attack == WORST_CASE
+
+    @property
+    def is_stage(self) -> bool:
+        return "stage_of" in self.entry.details
+
+    @property
+    def traits(self) -> dict[str, Any]:
+        return self.model.traits if self.model else {}
+
+    def detail(self, name: str) -> Any:
+        return self.entry.details.get(name)
+
+    def rivals(self) -> list[tuple["Row", Rates]]:
+        """The parts that have a result, with it."""
+        return [(part, part.robust) for part in self.parts if part.robust is not None]
+
+    def strongest_part(self) -> "Row | None":
+        whole = [(part, robust) for part, robust in self.rivals() if not part.is_stage]
+        return min(whole, key=lambda pair: pair[1][: self.n].mean())[0] if whole else None
+
+
+def read_rows(store: Store, matrix: StoredMatrix) -> list[Row]:
+    """Every entry's row, and after each threat's rows their worst case."""
+    cells = store.cells({id for entry in matrix.entries for id in (entry.cell, entry.clean_cell) if id})
+    models, failures = store.models(), store.failures()
+    by_model: dict[tuple[str, int], list[Row]] = defaultdict(list)
+    for entry in matrix.entries:
+        by_model[entry.defense, entry.seed].append(_row(entry, cells, models.get(entry.model or ""), failures))
+    return [row for rows in by_model.values() for row in _with_worst_cases(rows)]
+
+
+def _row(entry: Entry, cells: dict[str, StoredCell], model: ModelRecord | None, failures: dict[str, str]) -> Row:
+    if entry.status or not entry.cell or not entry.clean_cell:
+        return Row(entry, entry.status or NOT_RUN, entry.reason, model)
+    cell, clean_cell = cells[entry.cell], cells[entry.clean_cell]
+    if cell.count < entry.samples and entry.cell in failures:
+        return Row(entry, FAILED, failures[entry.cell], model)
+    count = min(entry.samples, cell.count, clean_cell.count)
+    if not count:
+        return Row(entry, NOT_RUN, "", model)
+    clean, attacked = Candidates.of(clean_cell, count), Candidates.of(cell, count)
+    # The source image is in the ball too, so it is a candidate like any other.
+    robust = strongest([clean, attacked]) if entry.details["makes_images"] else None
+    return Row(entry, DONE, "", model, cell, clean, attacked, robust)
+
+
+def _with_worst_cases(rows: list[Row]) -> Iterable[Row]:
+    """For the rows of one model."""
+    by_threat: dict[tuple[str, float | None], list[Row]] = defaultdict(list)
+    by_ball: dict[tuple[object, ...], list[Row]] = defaultdict(list)
+    for row in rows:
+        by_threat[row.entry.threat, row.entry.eps].append(row)
+        if row.detail("makes_images"):
+            by_ball[_ball(row)].append(row)
+    for own in by_threat.values():
+        for row in own:
+            if row.detail("suite"):
+                row.parts = [stage for stage in own if stage.detail("stage_of") == row.entry.attack]
+        yield from own
+        if attacks := [row for row in own if row.detail("makes_images")]:
+            weaker = [row for row in by_ball[_ball(own[0])] if row not in attacks and _permits(own[0], row)]
+            yield _worst_case(attacks, weaker)
+
+
+def _ball(row: Row) -> tuple[object, ...]:
+    return row.entry.norm, row.entry.eps, row.detail("image")
+
+
+def _permits(row: Row, other: Row) -> bool:
+    """Whether the attacker of `row` has all that the attacker of `other` has."""
+    grants, budget, other_budget = set(other.detail("grants")), row.detail("budget"), other.detail("budget")
+    affordable = "labels" not in grants or budget is None or (other_budget is not None and other_budget <= budget)
+    return grants <= set(row.detail("grants")) and affordable
+
+
+def _worst_case(own: list[Row], weaker: list[Row]) -> Row:
+    first = own[0]
+    details = {name: first.detail(name) for name in ("knows", "grants", "budget", "image", "stale", "makes_images")}
+    entry = replace(first.entry, attack=WORST_CASE, cell=None, details=details)
+    parts = [row for row in own + weaker if row.status != NOT_APPLICABLE]
+    # A number from weaker threats alone would pass for this threat's, and flatter the defense.
+    if not any(row.status == DONE for row in own):
+        status = next(status for status in (FAILED, NOT_RUN, NOT_APPLICABLE) if any(r.status == status for r in own))
+        reason = next(row.reason for row in own if row.status == status)
+        return Row(entry, status, reason, first.model, parts=parts)
+    done = [(row.clean, row.attacked) for row in parts if row.clean and row.attacked]
+    clean = min((clean for clean, _ in done), key=len)
+    robust = strongest([clean, *(attacked for _, attacked in done)])
+    worst = Candidates(robust, robust)
+    return Row(entry, DONE, "", first.model, clean=clean, attacked=worst, robust=robust, parts=parts)

@@ -1,0 +1,121 @@
+"""Reading and writing results. Every write is one transaction."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, fields, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import Connection, delete, func, insert, select
+
+from bench.errors import InputError, unknown
+from bench.store.connection import connect
+from bench.store.records import Chunk, Entry, Failure, ModelRecord
+from bench.store.schema import chunks, entries, failures, matrices, models
+
+
+@dataclass
+class StoredCell:
+    """A cell's chunks, joined. They always cover the first `count` images."""
+
+    count: int = 0
+    trials: int = 1
+    outcomes: dict[str, list[Any]] = field(default_factory=dict)
+    notes: Counter[str] = field(default_factory=Counter)
+    chunks: list[Chunk] = field(default_factory=list)  # without their outcomes
+
+    def add(self, chunk: Chunk) -> None:
+        self.count, self.trials = chunk.stop, chunk.trials
+        for name, values in chunk.outcomes.items():
+            self.outcomes.setdefault(name, []).extend(values)
+        self.notes.update(chunk.notes)
+        self.chunks.append(replace(chunk, outcomes={}))
+
+
+@dataclass(frozen=True)
+class StoredMatrix:
+    name: str
+    dataset: str
+    presentation: dict[str, Any]
+    updated: str
+    entries: list[Entry]
+
+
+class Store:
+    def __init__(self, path: Path, create: bool = False) -> None:
+        self._engine = connect(path, create)
+        self._writer = self._engine.execution_options(writes=True)
+
+    def write(self, record: ModelRecord | Chunk | Failure) -> None:
+        with self._writer.begin() as connection:
+            if isinstance(record, Chunk):
+                _append(connection, record)
+            else:
+                table = models if isinstance(record, ModelRecord) else failures
+                connection.execute(insert(table).prefix_with("OR REPLACE"), vars(record))
+
+    def write_matrix(self, name: str, dataset: str, presentation: dict[str, Any], rows: Sequence[Entry]) -> None:
+        """Replace what a matrix's name stands for. The outcomes that it pointed to stay."""
+        updated = datetime.now(UTC).isoformat(timespec="seconds")
+        with self._writer.begin() as connection:
+            connection.execute(delete(matrices).where(matrices.c.name == name))
+            connection.execute(
+                insert(matrices).values(name=name, dataset=dataset, presentation=presentation, updated=updated)
+            )
+            values = [vars(row) | {"matrix": name, "position": position} for position, row in enumerate(rows)]
+            if values:
+                connection.execute(insert(entries), values)
+
+    def matrix_names(self) -> list[str]:
+        with self._engine.connect() as connection:
+            return list(connection.scalars(select(matrices.c.name).order_by(matrices.c.name)))
+
+    def matrix(self, name: str) -> StoredMatrix:
+        with self._engine.connect() as connection:
+            head = connection.execute(select(matrices).where(matrices.c.name == name)).mappings().first()
+            columns = [entries.c[column.name] for column in fields(Entry)]
+            query = select(*columns).where(entries.c.matrix == name).order_by(entries.c.position)
+            rows = [Entry(**row) for row in connection.execute(query).mappings()]
+        if head is None:
+            raise InputError(unknown("stored matrix", name, self.matrix_names()))
+        return StoredMatrix(**head, entries=rows)
+
+    def models(self) -> dict[str, ModelRecord]:
+        with self._engine.connect() as connection:
+            return {row["id"]: ModelRecord(**row) for row in connection.execute(select(models)).mappings()}
+
+    def failures(self) -> dict[str, str]:
+        with self._engine.connect() as connection:
+            return {row.id: row.reason for row in connection.execute(select(failures))}
+
+    def counts(self) -> Counter[str]:
+        """How many images each cell holds."""
+        query = select(chunks.c.cell, func.max(chunks.c.stop)).group_by(chunks.c.cell)
+        with self._engine.connect() as connection:
+            return Counter({cell: count for cell, count in connection.execute(query)})  # noqa: C416
+
+    def cells(self, ids: Iterable[str]) -> dict[str, StoredCell]:
+        found = {cell: StoredCell() for cell in ids}
+        names = list(found)
+        query = select(*(column for column in chunks.c if column.name != "examples")).order_by(chunks.c.start)
+        with self._engine.connect() as connection:
+            for first in range(0, len(names), 500):  # SQLite limits a query's parameters
+                for row in connection.execute(query.where(chunks.c.cell.in_(names[first : first + 500]))).mappings():
+                    found[row["cell"]].add(Chunk(**row))
+        return found
+
+    def examples(self, cell: str) -> bytes | None:
+        with self._engine.connect() as connection:
+            found = connection.scalar(select(chunks.c.examples).where(chunks.c.cell == cell, chunks.c.start == 0))
+        return bytes(found) if found else None
+
+
+def _append(connection: Connection, chunk: Chunk) -> None:
+    """Add the images that the cell lacks. Two jobs can share a cell, and then the first to finish an image counts."""
+    stored = connection.scalar(select(func.max(chunks.c.stop)).where(chunks.c.cell == chunk.cell)) or 0
+    if not chunk.start <= stored < chunk.stop:
+        return
+    outcomes = {name: values[stored - chunk.start :] for name, values in chunk.outcomes.items()}
+    connection.execute(insert(chunks), vars(chunk) | {"start": stored, "outcomes": outcomes})
+    connection.execute(delete(failures).where(failures.c.id == chunk.cell))
