@@ -42,7 +42,7 @@ class Npz(Source):
 
     def _read(self) -> tuple[Any, Any, Any, Any]:
         try:
-            with np.lib.npyio.NpzFile(self.path, allow_pickle=False) as archive:
+            with self.path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
                 names = {name.lower(): name for name in archive.files}
                 wanted = ("x_test", "y_test", "x_train", "y_train")
                 found = {name: archive[names[name]] for name in wanted if name in names}
@@ -167,7 +167,7 @@ def _canonical(name: str, x: NDArray[Any]) -> NDArray[Any]:
         scaled = x[start : start + 256].astype(np.float32) * 255
         levels[start : start + 256] = rounded = scaled.round()
         if np.abs(scaled - rounded).max() > tolerance:
-            return x.astype(np.float32).clip(0, 1)
+            return np.asarray(x.clip(0, 1), np.float32)
     return levels
 
 

@@ -14,8 +14,8 @@ Statistics = tuple[tuple[float, ...], tuple[float, ...]]  # the mean and standar
 
 MAX_SIDE = 4096
 MAX_CLASSES = 100_000
-VALUES_FOR_STATISTICS = 2**22  # as many as 1,365 CIFAR images hold
-MIN_IMAGES_FOR_STATISTICS = 128
+VALUES_FOR_STATISTICS = 2**23  # 2,730 CIFAR images, or 55 at 224 x 224: close enough, and quick to decode
+MIN_IMAGES_FOR_STATISTICS = 8
 
 
 def fixed_shuffle(count: int) -> NDArray[np.intp]:
