@@ -145,7 +145,7 @@ def _channels_first(name: str, x: NDArray[Any], channels: Channels | None) -> ND
 def _canonical(name: str, x: NDArray[Any]) -> NDArray[Any]:
     """uint8 where the values are 8-bit levels, however they were stored, and otherwise float32."""
     if x.dtype.kind == "b":
-        return x * np.uint8(255)
+        return np.where(x, np.uint8(255), np.uint8(0))
     low, high = float(x.min()), float(x.max())
     found = f"{name} holds {x.dtype} values from {low:.4g} to {high:.4g}"
     if x.dtype.kind != "f":

@@ -43,7 +43,7 @@ def test_training_learns_and_ends_frozen(trained, batch):
     model = trained(Standard())
     network = model.members[0].network
     assert accuracy(model, *batch) > 70
-    assert not (network.training or network.bfloat16 or any(p.requires_grad for p in network.parameters()))
+    assert not (network.training or network.use_bfloat16 or any(p.requires_grad for p in network.parameters()))
 
 
 @pytest.mark.parametrize("stop", [1, 2, 3])
