@@ -90,8 +90,9 @@ class Checkpoint:
         assert self.dataset.train is not None
         data = self.dataset.train if self.images is None else self.dataset.train.head(self.images, device)
         network = self.fresh_network().to(device)
-        key = draw_key(self.defense.key_space(self.dataset.shape), self.secret, device)
-        training = Training(Classifier(self.defense, network, key), data, self.recipe, self.seed)
+        defense = self.defense.sized_for(network, self.dataset.shape)
+        key = draw_key(defense.key_space(self.dataset.shape), self.secret, device)
+        training = Training(Classifier(defense, network, key), data, self.recipe, self.seed)
         unfinished = self.current.with_suffix(".unfinished")
         if unfinished.exists():
             training.load_state_dict(torch.load(unfinished, map_location=device, weights_only=True))

@@ -37,6 +37,14 @@ class Defense:
         """Change the architecture of a new network, before it is trained or loaded."""
         return network
 
+    def sized_for(self, network: Network, shape: Shape) -> Defense:
+        """This defense as it runs in an adapted network. Override it if the size of the key depends on the network."""
+        return self
+
+    def keyed_form(self) -> Defense:
+        """The defense through which a key is put to the test. It differs for a watermark, whose model needs no key."""
+        return self
+
     def release(self, x: Tensor, key: Key, rng: torch.Generator) -> Tensor:
         """What the image's owner does before sending it. The `channel` threat perturbs the result."""
         return x

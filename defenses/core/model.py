@@ -40,8 +40,9 @@ class Model:
 
     @classmethod
     def build(cls, defense: Defense, networks: Sequence[Network], shape: Shape, secret: bytes) -> Model:
-        members = (Classifier(member, network) for member, network in zip(defense.members(), networks, strict=True))
-        return cls(defense, tuple(members)).with_secret(secret, shape)
+        pairs = zip(defense.members(), networks, strict=True)
+        members = tuple(Classifier(member.sized_for(network, shape), network) for member, network in pairs)
+        return cls(defense.sized_for(networks[0], shape), members).with_secret(secret, shape)
 
     def logits(self, x: Tensor, rng: torch.Generator) -> Tensor:
         """Every member's logits, as (members, images, classes)."""
@@ -72,6 +73,10 @@ class Model:
     def after_release(self) -> Model:
         """The part of the model that lies past the channel. Members still do any release of their own."""
         return self.with_members(replace(member, released=member.defense == self.defense) for member in self.members)
+
+    def keyed_form(self) -> Model:
+        """The same weights behind their keys, even if they are deployed without."""
+        return self.with_members(replace(member, defense=member.defense.keyed_form()) for member in self.members)
 
     def undefended(self) -> Model:
         """The same weights on plain images, with no key."""

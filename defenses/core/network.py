@@ -1,7 +1,7 @@
 """A network as the rest of the project sees it: [0, 1] images in, float32 logits out."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 import torch
@@ -43,6 +43,26 @@ class Network(nn.Module):
 
         def __call__(self, x: Tensor) -> Tensor: ...
 
+    def stages(self) -> dict[str, nn.Module]:
+        """The body's named stages, in order. A defense that reaches inside runs them itself: hooks miss CUDA graphs."""
+        if type(self.body).forward is not nn.Sequential.forward:
+            raise ValueError(
+                f"this defense works between a network's stages, and {type(self.body).__name__} has none; "
+                "use a built-in network, or a torch.nn.Sequential of named stages"
+            )
+        return {name: stage for name, stage in self.body._modules.items() if stage is not None}
+
+    def input_shapes(self, shape: tuple[int, ...], modules: Sequence[nn.Module]) -> list[tuple[int, ...]]:
+        """The shape that each of these modules receives for one image."""
+        seen: dict[nn.Module, tuple[int, ...]] = {}
+        was_training = self.training
+        with ExitStack() as hooks, torch.no_grad():
+            for module in modules:
+                hooks.enter_context(module.register_forward_pre_hook(lambda m, x: seen.update({m: x[0].shape[1:]})))
+            self.eval().body(torch.zeros(1, *shape, device=self.device))
+        self.train(was_training)
+        return [tuple(seen[module]) for module in modules]
+
     def freeze(self) -> "Network":
         return self.eval().requires_grad_(False)
 
@@ -65,7 +85,7 @@ class Network(nn.Module):
 def has_fast_bfloat16(device: torch.device) -> bool:
     """Whether the hardware computes in bfloat16. Emulating it is slower than float32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
 
 
