@@ -24,7 +24,9 @@ def equalize_locally(x: Tensor, rng: torch.Generator) -> Tensor:
     """CLAHE (Zuiderveld 1994), on a coin toss of each channel or of the brightness."""
     tiles = integers(x, rng, 6, 10), integers(x, rng, 6, 10)
     planes = torch.where(coin(x, rng), x, x.amax(1, keepdim=True))
-    equalized = _equalize(planes, torch.full_like(tiles[0], _MOST_BINS), tiles, 10, uniform(x, rng, 0.01, 0.04))
+    one_pixel = tiles[0] * tiles[1] / (x.shape[2] * x.shape[3])  # as a share of an average tile
+    clip_limit = uniform(x, rng, 0.01, 0.04).maximum(one_pixel)
+    equalized = _equalize(planes, torch.full_like(tiles[0], _MOST_BINS), tiles, 10, clip_limit)
     return equalized * (1 - (planes - x) / planes.clamp(min=_DARK))
 
 
@@ -62,12 +64,19 @@ def _ranks(
         (index + 0.5) * n / side for index, n, side in zip(positions(x), tiles, (height, width), strict=True)
     )
     level = x * bins
-    cell = (row.long() * most_tiles + column.long()) * most_bins + level.long().minimum(bins - 1)
+    first_bin = (row.long() * most_tiles + column.long()) * most_bins
     histograms = x.new_zeros(count, channels, most_tiles**2 * most_bins)
-    histograms.scatter_add_(2, cell.flatten(2), torch.ones_like(x).flatten(2))
-    histograms = histograms.view(count, channels, most_tiles**2, most_bins)
-    pixels = histograms.sum(3, keepdim=True).clamp_(min=1)
-    shares = (histograms / pixels).minimum(clip_limit.maximum(1 / pixels))
+
+    def tally(at: Tensor, amount: Tensor) -> None:
+        histograms.scatter_add_(2, (first_bin + at.long().minimum(bins - 1)).flatten(2), amount.flatten(2))
+
+    tally(level, torch.ones_like(x))
+    if x.requires_grad:  # a brighter pixel moves its count up too, so brightening a whole tile changes no rank
+        tally(level + 0.5, level - level.detach())
+        tally(level - 0.5, level.detach() - level)
+    counts = histograms.view(count, channels, most_tiles**2, most_bins)
+    pixels = counts.detach().sum(3, keepdim=True).clamp_(min=1)
+    shares = (counts / pixels).minimum(clip_limit)
     shares += (1 - shares.sum(3, keepdim=True)) / bins  # what was clipped is spread over all bins
     tables = functional.pad(shares.cumsum(3), (1, 0)).view(-1, 1, most_tiles, most_tiles, most_bins + 1)
     # One trilinear look-up blends the four nearest tiles, and the two edges of the value's bin.

@@ -38,7 +38,8 @@ def median(x: Tensor, rng: torch.Generator) -> Tensor:
 
 def bilateral_mean(x: Tensor, rng: torch.Generator) -> Tensor:
     """The mean of the neighbours that are only a few levels darker or brighter."""
-    below, above = (integers(x, rng, 5, 20, x.shape[1])[:, :, None] / 255 for _ in range(2))
+    # Half a level more, so that rounding does not decide on a neighbour that is exactly at the limit.
+    below, above = ((integers(x, rng, 5, 20, x.shape[1])[:, :, None] + 0.5) / 255 for _ in range(2))
     discs = _discs(x, integers(x, rng, 2, 20, x.shape[1]), 20)
     return _weighted_mean(x, discs, lambda difference: (difference >= -below) & (difference <= above))
 
