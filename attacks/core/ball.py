@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +21,10 @@ def per_image(values: Tensor) -> Tensor:
 
 
 def length(delta: Tensor, norm: Norm) -> Tensor:
-    lengths: Tensor = torch.linalg.vector_norm(delta.flatten(1), ORDERS[norm], dim=1)
+    flat = delta.flatten(1)
+    if norm == "linf":  # on a CPU, `vector_norm` takes 30 times as long for this
+        return flat.abs().amax(1)
+    lengths: Tensor = torch.linalg.vector_norm(flat, ORDERS[norm], dim=1)
     return lengths
 
 
@@ -40,14 +44,27 @@ def shrink(delta: Tensor, norm: Norm, radius: Tensor | float) -> Tensor:
     elif norm == "l2":
         flat = flat * (limit / length(delta, norm).clamp_min(1e-30).view(-1, 1)).clamp_max(1)
     elif norm == "l1":  # soft thresholding (Duchi et al. 2008)
-        sizes = flat.abs().double().sort(1, descending=True).values
+        sizes = _descending(flat.abs()).double()
         thresholds = (sizes.cumsum(1) - limit) / torch.arange(1, flat.shape[1] + 1, device=flat.device)
         threshold = thresholds.amax(1, keepdim=True).clamp_min(0)
         flat = flat.sign() * (flat.abs().double() - threshold).clamp_min(0).to(flat.dtype)
     else:
-        ranks = flat.abs().argsort(dim=1, descending=True, stable=True).argsort(dim=1)
-        flat = flat * (ranks + 1 <= limit)
+        flat = flat * largest(flat.abs(), limit)
     return flat.view(delta.shape)
+
+
+def largest(values: Tensor, count: Tensor | int) -> Tensor:
+    """Marks the `count` largest values of each row, and never more: ties go to the first."""
+    count = (values.new_zeros(len(values), 1) + count).clamp(0, values.shape[1]).long()
+    least = _descending(values).gather(1, (count - 1).clamp_min(0))
+    above, tied = values > least, values == least
+    return above | (tied & (tied.cumsum(1) <= count - above.sum(1, keepdim=True)))
+
+
+def _descending(rows: Tensor) -> Tensor:
+    if rows.device.type == "cpu":  # NumPy's sort is vectorised, and many times faster
+        return torch.from_numpy(np.sort(rows.detach().numpy())).flip(1)
+    return rows.sort(1, descending=True).values
 
 
 @dataclass(frozen=True)

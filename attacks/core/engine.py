@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from attacks.core.ball import per_image
-from attacks.core.losses import Loss
+from attacks.core.losses import Loss, spread
 from attacks.core.tuning import Precision, tuned
 from attacks.core.view import View
 from defenses.core.model import Model
 
 # Rounding differs with the batch an image is in. A win must be this share of the logits' spread to hold in any.
-_SAFE_SHARE = 1e-5
+SAFE_SHARE = 1e-5
+_MATERIAL_RISE = 0.05  # of the whole rise of the loss (Pintor et al. 2022, "incomplete optimization")
 
 
 class Evaluation(NamedTuple):
@@ -56,12 +57,12 @@ class Engine:
         return result
 
     @torch.no_grad()
-    def confirm(self, x: Tensor, labels: Tensor, targeted: bool = False) -> Tensor:
-        """Which images, in float32 and by a safe margin, miss their label (or reach it, if it is a target)."""
+    def confirm(self, x: Tensor, labels: Tensor, targeted: bool = False, lead: float = 0.0) -> Tensor:
+        """Which images miss their label (or reach it, if it is a target) in float32, by `lead` and a safe margin."""
         verdicts = []
         for part, part_labels in self._batches(x, labels):
             logits = self._in_float32.logits(part, self.rng)
-            doubt = _SAFE_SHARE * (logits.amax(2, keepdim=True) - logits.amin(2, keepdim=True))
+            doubt = lead + SAFE_SHARE * spread(logits)[..., None]
             label = torch.nn.functional.one_hot(part_labels, logits.shape[2])
             decision = self._in_float32.defense.vote(logits + (-doubt if targeted else doubt) * label)
             verdicts.append((decision == part_labels) == targeted)
@@ -123,34 +124,71 @@ class Best:
         self.images = x.clone()
         self.loss = torch.full((len(x),), -torch.inf, device=x.device)
         self.finished = torch.zeros(len(x), dtype=torch.bool, device=x.device)
-        self._unconfirmed = torch.zeros_like(self.finished)
+        self._fools = torch.zeros_like(self.finished)  # if the engine is exact: and awaits confirmation
         self._offers = 0
+        self._rises = torch.zeros(2, len(x), device=x.device)  # of the loss: before, and in, a run's last tenth
+        self._is_late = False
 
-    def offer(self, index: Tensor, candidates: Tensor, result: Evaluation) -> None:
-        """Keep a candidate that has the highest loss yet. On the deployed model, one that fools it comes first."""
+    def steps(self, count: int) -> Iterator[int]:
+        """Numbers one run's passes: the start, then one per step. From it, `conclude` knows the last tenth."""
+        for step in range(count + 1):
+            self._is_late = step > 0.9 * count
+            yield step
+
+    def offer(self, index: Tensor, candidates: Tensor, result: Evaluation, repeats: bool = False) -> None:
+        """Keep a candidate that has the highest loss yet. On the deployed model, one that fools it comes first.
+
+        Set `repeats` if an image may have several rows.
+        """
         self._offers += 1
-        better = result.loss > self.loss[index]
+        loss, fools = result.loss, (result.labels == self.labels[index]) == self.targeted
+        if repeats:
+            rows = winners(index, loss.masked_fill(fools, torch.inf) if self.engine.exact else loss, len(self.loss))
+            candidates, loss, fools = candidates[rows], loss[rows], fools[rows]
+        held_loss, held_fools = self.loss[index], self._fools[index]
+        better = loss > held_loss
         if self.engine.exact:
-            fools, held = (result.labels == self.labels[index]) == self.targeted, self._unconfirmed[index]
-            better = torch.where(fools == held, better, fools) & ~self.finished[index]
-            self._unconfirmed[index] = held | (fools & better)
-        self.loss[index] = torch.where(better, result.loss, self.loss[index])
+            better = torch.where(fools == held_fools, better, fools) & ~self.finished[index]
+        loss = torch.where(better, loss, held_loss)
+        self._rises[int(self._is_late)][index] += (loss - held_loss).nan_to_num_(posinf=0.0)  # a start is no rise
+        self._fools[index] = torch.where(better, fools, held_fools)
+        self.loss[index] = loss
         self.images[index] = torch.where(per_image(better), candidates, self.images[index])
 
     def still_open(self, index: Tensor) -> Tensor | slice:
         """Selects the rows of `index` to go on with. A GPU is asked only now and then, since the host must wait."""
-        if not self.engine.exact or (index.is_cuda and self._offers % 4):
+        if index.is_cuda and self._offers % 4:
             return slice(None)
-        return ~self.finished[index] if self._settle() else slice(None)
+        return (~self.finished[index]).nonzero()[:, 0] if self._settle() else slice(None)
 
     def remaining(self) -> Tensor:
         """The positions of all unfinished images, for the next restart or stage."""
         self._settle()
         return (~self.finished).nonzero()[:, 0]
 
+    def conclude(self) -> Tensor:
+        """The best images. Tells the audit how many are unfooled, and how many of those more steps might fool."""
+        self._settle()
+        unfooled = ~(self.finished | self._fools)
+        rising = self._rises[1] > _MATERIAL_RISE * self._rises.sum(0).abs()
+        self.engine.view.notes["optimized"] += int(unfooled.sum())
+        self.engine.view.notes["unconverged"] += int((unfooled & rising).sum())
+        return self.images
+
     def _settle(self) -> bool:
-        suspects = self._unconfirmed.nonzero()[:, 0]
+        """Confirm the new successes, and say whether there were any to confirm."""
+        if not self.engine.exact:
+            return False
+        suspects = self._fools.nonzero()[:, 0]
         if len(suspects):
             self.finished[suspects] = self.engine.confirm(self.images[suspects], self.labels[suspects], self.targeted)
-            self._unconfirmed.zero_()
+            self._fools.zero_()
         return len(suspects) > 0
+
+
+def winners(index: Tensor, merit: Tensor, images: int) -> Tensor:
+    """For each row, the row of the same image with the most merit. Writes through `index` then cannot disagree."""
+    merit = merit.nan_to_num(nan=-torch.inf)
+    most = merit.new_full((images,), -torch.inf).scatter_reduce_(0, index, merit, "amax")
+    rows = torch.arange(len(index), device=index.device) * (merit == most[index])
+    return index.new_zeros(images).scatter_reduce_(0, index, rows, "amax")[index]

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from attacks.core.ball import Ball, Norm
 from attacks.core.engine import Best, Engine
-from attacks.core.losses import Loss, cross_entropy, margin_loss
+from attacks.core.losses import cross_entropy, named_loss
 from attacks.core.steps import Perturb
 from attacks.core.view import View
+from attacks.gradient.common import goal, require_choice
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,7 @@ class PGD(Perturb):
 
     def __post_init__(self) -> None:
         self.require_positive("steps", "step_size", "restarts")
+        require_choice("loss", self.loss, ("ce", "margin"))
 
     @property
     def norms(self) -> tuple[Norm, ...]:
@@ -46,24 +48,19 @@ class PGD(Perturb):
 
     def perturb(self, view: View, x: Tensor, y: Tensor, ball: Ball, rng: torch.Generator) -> Tensor:
         engine = Engine(view, rng)
-        targets = self.targets(y, view.classes)
-        labels = y if targets is None else targets
+        labels, loss = goal(self, y, view), named_loss(self.loss, self.targeted)
         step_size = self.step_size or ball.radius / 4
         best = Best(engine, x, labels, self.targeted)
         for _ in range(self.restarts):
             index = best.remaining()
             source = x[index]
             current = ball.sample(source, rng) if self.random_start else source
-            for _ in range(self.steps + 1):  # one more pass scores the last step
+            for _ in best.steps(self.steps):
                 if not len(index):
                     break
-                result = engine.gradient(current, self._loss(), labels[index])
+                result = engine.gradient(current, loss, labels[index])
                 best.offer(index, current, result)
                 current = ball.project(source, current.add(ball.ascent(result.gradient), alpha=step_size))
                 keep = best.still_open(index)
                 index, source, current = index[keep], source[keep], current[keep]
-        return best.images
-
-    def _loss(self) -> Loss:
-        loss = cross_entropy if self.loss == "ce" else margin_loss
-        return (lambda logits, targets: -loss(logits, targets)) if self.targeted else loss
+        return best.conclude()
