@@ -13,6 +13,7 @@ from defenses.core.seeding import seeded
 
 Gradient = Literal["true", "approximate", "none"]
 _DRAWS = 8  # a defense may be random on only some of its calls
+_SATURATED = 80  # exp(-88) is the least that float32 holds in full
 _STEP = 1e-4  # of the finite difference: far below one 8-bit level, far above float32's rounding
 
 
@@ -23,11 +24,9 @@ class Traits:
     undeclared_randomness: bool = False  # it draws from somewhere other than `rng`
     gradient: Gradient = "true"  # approximate: there is one, but finite differences disagree with it
     tracks_gradients: bool = True  # false if it raises on an input that requires a gradient
+    noisy_gradient: bool = False  # two backward passes of the same forward pass differ
     probabilities: bool = False  # its outputs are probabilities where logits belong
-
-    @property
-    def needs_adaptive_attack(self) -> bool:
-        return self.keyed or self.random or self.gradient != "true"
+    saturated: bool = False  # its logits lie so far apart that a softmax's gradient underflows
 
 
 def probe(model: Model, x: Tensor) -> Traits:
@@ -38,23 +37,26 @@ def probe(model: Model, x: Tensor) -> Traits:
         logits = draws[0][0]
         try:
             kinds = {_gradient_kind(member, x) for member in model.members}
+            noisy = any(_differ(*(_gradient(member, x, draw) for draw in (0, 1))) for member in model.members)
             tracks_gradients = True
         except (RuntimeError, TypeError):  # NumPy and Pillow refuse tensors that require a gradient
-            kinds, tracks_gradients = {"none"}, False
+            kinds, noisy, tracks_gradients = {"none"}, False, False
     return Traits(
         keyed=any(member.key for member in model.members),
         random=any(_differ(draws[0], other) for other in draws[1:]),
         undeclared_randomness=any(_differ(draws[0], other) for other in same_rng),
         gradient="none" if "none" in kinds else "approximate" if "approximate" in kinds else "true",
         tracks_gradients=tracks_gradients,
+        noisy_gradient=noisy,
         probabilities=bool((logits >= 0).all() and ((logits.sum(2) - 1).abs() < 1e-4).all()),
+        saturated=bool((logits.amax(2) - logits.amin(2)).max() > _SATURATED),
     )
 
 
 def _draw(model: Model, x: Tensor, own: int, others: int) -> tuple[Tensor, Tensor]:
+    """Logits and labels, with one seed for `rng` and another for the global generators."""
     with seeded(x.device, "probe", others):
-        rng = torch.Generator(x.device).manual_seed(own)
-        logits = model.logits(x.clone(), rng)
+        logits = model.logits(x.clone(), torch.Generator(x.device).manual_seed(own))
         return logits, model.defense.vote(logits)
 
 
@@ -63,25 +65,33 @@ def _differ(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> bool
     return bool(moved) or not torch.equal(first[1], second[1])
 
 
+def _run(classifier: Classifier, x: Tensor) -> Tensor:
+    """Always the same draw."""
+    with seeded(x.device, "probe") as rng:
+        return classifier(x.clone(), rng)
+
+
+@torch.enable_grad()
+def _gradient(classifier: Classifier, x: Tensor, backward_draw: int = 0) -> tuple[Tensor, Tensor]:
+    """The margin's gradient, and the labels that it is the margin of."""
+    x = x.detach().requires_grad_()
+    logits = _run(classifier, x)
+    labels = logits.argmax(1)
+    if not logits.requires_grad:
+        return torch.zeros_like(x), labels
+    with seeded(x.device, "backward", backward_draw):
+        return torch.autograd.grad(margin(logits, labels).sum(), x, materialize_grads=True)[0], labels
+
+
 def _gradient_kind(classifier: Classifier, x: Tensor) -> Gradient:
     """Compare the slope that the gradient promises, along its own sign, with the slope that is there."""
-
-    def run(images: Tensor) -> Tensor:
-        with seeded(x.device, "probe") as rng:
-            return classifier(images, rng)
-
     with seeded(x.device, "jitter") as rng:  # away from the box's edges and the ties of flat regions
-        x = (0.02 + 0.94 * x + 0.02 * torch.rand(x.shape, generator=rng, device=x.device)).requires_grad_()
-    with torch.enable_grad():
-        logits = run(x.clone())
-        labels = logits.argmax(1)
-        if not logits.requires_grad:
-            return "none"
-        (gradient,) = torch.autograd.grad(margin(logits, labels).sum(), x, materialize_grads=True)
+        x = 0.02 + 0.94 * x + 0.02 * torch.rand(x.shape, generator=rng, device=x.device)
+    gradient, labels = _gradient(classifier, x)
     promised = gradient.abs().sum((1, 2, 3))
     if not (promised > 0).any():
         return "none"
     step = _STEP * gradient.sign().nan_to_num()
-    found = (margin(run(x + step), labels) - margin(run(x - step), labels)) / (2 * _STEP)
+    found = (margin(_run(classifier, x + step), labels) - margin(_run(classifier, x - step), labels)) / (2 * _STEP)
     agrees = (found / promised - 1).abs() < 0.15
     return "true" if agrees.float().mean() >= 0.75 else "approximate"

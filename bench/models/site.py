@@ -78,7 +78,7 @@ class Site:
         defense = spec.defense.instance
         return digest(
             weights,
-            spec.origin.checkpoint_entry,
+            spec.origin.entry,
             network_identity(spec.network),
             network_code(spec.network),
             defense,
@@ -130,7 +130,7 @@ class Site:
         ]
 
     def _given_networks(self, spec: ModelSpec) -> list[Network]:
-        dataset, entry = self.dataset(spec), spec.origin.checkpoint_entry
+        dataset, entry = self.dataset(spec), spec.origin.entry
         with seeded(torch.device("cpu"), "given weights"):
             return [
                 build_network(spec.network, dataset, member, path if isinstance(path, Path) else None, entry)

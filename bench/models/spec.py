@@ -64,7 +64,7 @@ class Origin:
 
     recipe: str | None = None
     checkpoint: Literal["pretrained"] | Path | tuple[Path, ...] | None = None  # a list has one per member
-    checkpoint_entry: str | None = None  # which of several sets of weights in the file
+    entry: str | None = None  # which of several sets of weights in the file
     key_file: Path | None = None
 
     def __post_init__(self) -> None:

@@ -74,6 +74,8 @@ def _own_doubts(row: Row) -> Iterator[str]:
         yield "non-finite-gradient"
     if notes["unconverged"] > max(2, _UNCONVERGED * notes["optimized"]):
         yield "unconverged"
+    if row.detail("family") == "gradient" and row.detail("guesses_key") and not notes["recovery_passes"]:
+        yield "guessed-key"
     if notes["recovery_checks"] and row.clean:
         accuracy = notes["recovery_hits"] / notes["recovery_checks"]
         if accuracy < _RECOVERED * row.clean.correct.mean():
@@ -90,10 +92,8 @@ def _attack_doubts(row: Row, robust: Rates, worst: Row) -> Iterator[str]:
     if row.detail("family") == "gradient":
         if row.traits["gradient"] != "true" and not notes["unmasked"]:
             yield "masked-gradient"
-        if row.traits["random"] and not notes["averaged"]:
+        if (row.traits["random"] or row.traits["noisy_gradient"]) and not notes["averaged"]:
             yield "single-draw"
-        if row.detail("guesses_key") and not notes["recovery_passes"]:
-            yield "guessed-key"
         # A minimum-norm attack counts a success only if it lands inside the ball, and is known to lose there.
         if (row.detail("steps") or 2) > 1 and not row.detail("targeted") and not row.detail("minimum_norm"):
             for other, rates in others:
@@ -117,8 +117,9 @@ def _no_better_than_noise(row: Row, robust: Rates, among: Row) -> bool:
 def _suite_doubts(suite: Row, robust: Rates) -> Iterator[str]:
     """A suite is in doubt where all of its stages are: one stage that works is enough."""
     followed = [(row, rates) for row, rates in suite.rivals() if row.detail("family") == "gradient"]
-    if ran := [set(_own_doubts(row)) for row, _ in followed if row.cell.notes["gradients"]]:
-        yield from set.intersection(*ran)
+    ran = [set(_own_doubts(row)) for row, _ in followed if row.cell.notes["gradients"]]
+    if with_key := [found for found in ran if "guessed-key" not in found] or ran:
+        yield from set.intersection(*with_key)
     if followed and clearly_above(followed[-1][1], robust):
         yield "black-box-wins"
     if _no_better_than_noise(suite, robust, suite):

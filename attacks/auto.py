@@ -1,0 +1,117 @@
+"""`auto`: the strongest known evaluation that a threat permits, chosen from what probing the model found."""
+
+from dataclasses import dataclass
+
+from attacks.art import ART
+from attacks.core.steps import Chain, Suite
+from attacks.core.threat import Grant, Threat
+from attacks.core.view import Setting
+from attacks.gradient.apgd import APGD, TargetedAPGD
+from attacks.gradient.ead import EAD
+from attacks.gradient.fab import FAB
+from attacks.gradient.fmn import FMN
+from attacks.gradient.levels import Levels
+from attacks.gradient.pgd import PGD
+from attacks.gradient.sigma_zero import SigmaZero
+from attacks.keys.bypass import Bypass
+from attacks.keys.gradient import KeyGradient
+from attacks.model.bpda import BPDA
+from attacks.model.eot import EOT
+from attacks.model.substitute import Substitute
+from attacks.model.temper import Temper
+from attacks.query.noise import UniformNoise
+from attacks.query.random_search import RandomSearch
+from attacks.query.square import Square
+from defenses.standard import Standard
+
+_MINIMUM_NORM_EFFORT = 5  # times `steps`: these attacks have a radius to find as well
+_SUBSTITUTE_IMAGES = 50_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Auto(Suite):
+    """With the defaults, an ordinary white-box model meets every stage of AutoAttack, and more."""
+
+    steps: int = 100
+    classes: int = 9  # wrong classes that the targeted stages aim for
+    draws: int = 20  # per gradient of a random model
+    queries: int = 5000
+    recovery_steps: int = 600
+    recovery_images: int = 5000
+    substitute_epochs: int = 10  # at most
+
+    def __post_init__(self) -> None:
+        self.require_positive(*vars(self))
+
+    @property
+    def needs(self) -> tuple[Grant, ...]:
+        return ()
+
+    def unsupported(self, setting: Setting, threat: Threat) -> str | None:
+        return "needs a threat with an eps" if threat.eps is None else None
+
+    def chains(self, setting: Setting, threat: Threat) -> dict[str, Chain]:
+        grants = threat.grants(setting.traits.keyed)
+        unmask = self._unmasking(setting)
+        chains: dict[str, Chain] = {"noise": (UniformNoise(),)}
+        if "key" in grants:
+            chains |= self._with_gradients(unmask, setting, threat)
+        else:
+            chains |= self._without_key(unmask, setting, threat)
+        substitute = {"epochs": self.substitute_epochs, "images": _SUBSTITUTE_IMAGES}
+        chains["transfer"] = (Substitute(defended=False, **substitute), self._transferring(threat))
+        if "weights" not in grants and setting.defense != Standard():
+            chains["defended-transfer"] = (Substitute(defended=True, **substitute), *unmask, self._transferring(threat))
+        if "scores" in grants and threat.norm in ("linf", "l2"):
+            chains["square"] = (Square(queries=self.queries),)
+        else:
+            chains["random-search"] = (RandomSearch(queries=max(self.queries // 10, 1)),)
+            if "scores" not in grants:
+                chains["hopskipjump"] = (ART(attack="HopSkipJump"),)
+        return chains
+
+    def _unmasking(self, setting: Setting) -> Chain:
+        """BPDA is always tried, since a true gradient can be useless too; where it has no better one it does nothing."""
+        traits = setting.traits
+        temper = (Temper(),) if traits.probabilities or traits.saturated else ()
+        average = (EOT(draws=self.draws),) if traits.random or traits.noisy_gradient else ()
+        return (*temper, BPDA(), *average)
+
+    def _with_gradients(self, before: Chain, setting: Setting, threat: Threat) -> dict[str, Chain]:
+        traits, steps = setting.traits, self.steps
+        if threat.norm in ("l1", "l0"):
+            steps *= _MINIMUM_NORM_EFFORT
+            return {
+                "fmn": (*before, FMN(steps=steps)),
+                "sigma-zero": (*before, SigmaZero(steps=steps)),
+                "ead": (*before, EAD(steps=self.steps)),
+            }
+        chains = {"apgd-ce": (*before, APGD(steps=steps))}
+        if traits.gradient != "true":
+            chains["levels"] = (*before, Levels(steps=steps))
+        if traits.random or traits.gradient != "true":
+            # APGD halves its step when the loss stalls, and a noisy or stepped loss stalls by chance.
+            chains["pgd-margin"] = (*before, PGD(steps=steps, loss="margin"))
+        if not traits.random:  # with draws to average, a run per class costs more than it finds
+            chains["apgd-t"] = (*before, TargetedAPGD(steps=steps, classes=self.classes))
+        if setting.classes < 4:
+            chains["apgd-margin"] = (*before, APGD(steps=steps, loss="margin"))
+        if not traits.random and traits.gradient == "true":
+            chains["fab-t"] = (*before, FAB(steps=steps, classes=self.classes))
+        return chains
+
+    def _without_key(self, unmask: Chain, setting: Setting, threat: Threat) -> dict[str, Chain]:
+        effort = {"steps": self.recovery_steps, "images": self.recovery_images}
+        chains: dict[str, Chain] = {"guessed-key": (*unmask, self._transferring(threat))}
+        for name, recovery in {"key-gradient": KeyGradient(**effort), "bypass": Bypass(**effort)}.items():
+            chains[name] = (recovery, *unmask, self._transferring(threat))
+            if name == "key-gradient":  # if the key is the true one, all that works with the key works now
+                followers = self._with_gradients((recovery, *unmask), setting, threat)
+                chains |= {f"{name}+{stage}": chain for stage, chain in followers.items() if stage != "fab-t"}
+        return chains
+
+    def _transferring(self, threat: Threat) -> PGD | FMN:
+        """For a model that only resembles the deployed one. PGD goes on to the ball's edge, which carries over best."""
+        if threat.norm in ("l1", "l0"):
+            return FMN(steps=self.steps * _MINIMUM_NORM_EFFORT)
+        return PGD(steps=max(self.steps // 2, 1))

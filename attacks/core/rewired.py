@@ -1,0 +1,44 @@
+"""An attacker's version of a defense, with some of its stages replaced."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from defenses.core.defense import Defense
+from defenses.core.keys import Key
+from defenses.core.model import Classifier
+from defenses.core.network import Network
+
+Stage = Callable[[Tensor, Key, torch.Generator], Tensor]
+Head = Callable[[Network, Tensor, Key, torch.Generator], Tensor]
+
+
+def skip(x: Tensor, key: Key, rng: torch.Generator) -> Tensor:
+    return x
+
+
+@dataclass(frozen=True)
+class _Rewired(Defense):
+    on_release: Stage
+    on_transform: Stage
+    on_logits: Head
+
+    def release(self, x: Tensor, key: Key, rng: torch.Generator) -> Tensor:
+        return self.on_release(x, key, rng)
+
+    def transform(self, x: Tensor, key: Key, rng: torch.Generator) -> Tensor:
+        return self.on_transform(x, key, rng)
+
+    def logits(self, network: Network, x: Tensor, key: Key, rng: torch.Generator) -> Tensor:
+        return self.on_logits(network, x, key, rng)
+
+
+def rewire(
+    classifier: Classifier, *, release: Stage | None = None, transform: Stage | None = None, logits: Head | None = None
+) -> Classifier:
+    old = classifier.defense
+    return replace(
+        classifier, defense=_Rewired(release or old.release, transform or old.transform, logits or old.logits)
+    )

@@ -1,0 +1,77 @@
+"""Recovering a key by gradient descent through the frozen weights."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from attacks.core.steps import State
+from attacks.core.threat import Threat
+from attacks.core.view import Setting, View
+from attacks.keys.fitting import Recovery
+from attacks.keys.relaxations import relax
+from attacks.keys.state import keys_to_state, with_state_keys
+from attacks.model.bpda import ThroughRounding
+from attacks.model.structure import LONGEST_BLOCK
+from defenses.core.defense import Defense, Shape
+from defenses.core.keys import Key, Permutation, draw_key
+from defenses.core.model import Classifier
+from defenses.core.seeding import seeded
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeyGradient(Recovery):
+    """Relaxes every part of each member's key, fits it on the attacker's images, and rounds it to a real key."""
+
+    final_sharpness: float = 2.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive("final_sharpness")
+
+    def unsupported(self, setting: Setting, threat: Threat) -> str | None:
+        reasons = (_cannot_relax(member, setting.shape) for member in setting.defense.members())
+        return super().unsupported(setting, threat) or next(filter(None, reasons), None)
+
+    def fit(self, view: View, rng: torch.Generator) -> State:
+        model = view.model.with_keys([self._recover(view, member, rng) for member in view.model.members])
+        self.note_accuracy(view, model, rng)
+        return keys_to_state(model)
+
+    def apply(self, view: View, state: State) -> View:
+        return view.believing([with_state_keys(view.model, state)])
+
+    def _recover(self, view: View, member: Classifier, rng: torch.Generator) -> Key:
+        space = member.defense.key_space(view.shape)
+        parts = {name: relaxed for name, part in space.items() if (relaxed := relax(part, rng))}
+
+        def guess(progress: float) -> Classifier:
+            sharpness = self.final_sharpness**progress
+            return replace(member, key={name: part.soft(sharpness) for name, part in parts.items()})
+
+        if parts:
+            self.descend(view, member, [part.logits for part in parts.values()], guess, rng)
+        return {name: part.hard() for name, part in parts.items()}
+
+
+@torch.enable_grad()
+def _cannot_relax(defense: Defense, shape: Shape) -> str | None:
+    """Try the transform on a relaxed key. A key that is used past it, in `logits`, is taken on trust."""
+    space = defense.key_space(shape)
+    if any(isinstance(part, Permutation) and part.size > LONGEST_BLOCK for part in space.values()):
+        return f"relaxes permutations of at most {LONGEST_BLOCK} values"
+    with seeded(torch.device("cpu"), "relaxation") as rng:
+        parts = {name: relaxed for name, part in space.items() if (relaxed := relax(part, rng))}
+        if len(parts) < len(space):
+            return "a part of the key is neither a Permutation nor a Mask; bypass attacks such a key"
+        x, key = torch.rand(1, *shape), {name: part.soft(1.0) for name, part in parts.items()}
+        try:
+            with ThroughRounding():
+                output = defense.transform(defense.release(x, key, rng), key, rng)
+        except (RuntimeError, IndexError, TypeError):
+            return "the transform does not apply its key with `permute` and `select`; bypass attacks such a key"
+        other = draw_key(space, b"")
+    with seeded(torch.device("cpu"), "relaxation") as rng:
+        keyed = not torch.equal(output, defense.transform(defense.release(x, other, rng), other, rng))
+    return (
+        "the transform passes no gradient to its key; bypass attacks it" if keyed and not output.requires_grad else None
+    )

@@ -1,0 +1,57 @@
+"""Finding out how a transform is built, by running it."""
+
+import torch
+from torch import Tensor
+
+from attacks.core.rewired import Stage
+from attacks.core.view import View
+from defenses.core.blocks import to_blocks
+from defenses.core.defense import Shape
+from defenses.core.keys import Key
+from defenses.core.seeding import seeded
+
+LONGEST_BLOCK = 4096  # values; a dense map over more would not fit in memory or be learnt from few images
+
+
+def run_fixed(stage: Stage, x: Tensor, key: Key) -> Tensor:
+    """Always the same random draw."""
+    with seeded(x.device, "structure") as rng:
+        return stage(x.clone(), key, rng)
+
+
+@torch.no_grad()
+def block_of(stage: Stage, key: Key, shape: Shape, device: torch.device) -> tuple[int, int]:
+    """The smallest tile that the stage treats alike wherever it lies. That is the whole image if there is no other."""
+    with seeded(device, "block") as rng:
+        x = torch.rand(2, *shape, generator=rng, device=device)
+    output = run_fixed(stage, x, key)
+
+    def period(axis: int) -> int:
+        side = x.shape[axis]
+        for shift in (shift for shift in range(1, side) if side % shift == 0):
+            moved = run_fixed(stage, x.roll(shift, axis), key)
+            # Most values and not all: a filter treats the border differently.
+            if ((moved - output.roll(shift, axis)).abs() < 1e-4).float().mean() > 0.7:
+                return shift
+        return side
+
+    return (period(2), period(3)) if output.shape == x.shape else shape[1:]
+
+
+@torch.no_grad()
+def linear_map(stage: Stage, key: Key, view: View, rng: torch.Generator) -> Tensor | None:
+    """The least-squares map from a block to its output: (rows, columns, channels, outputs)."""
+    channels, height, width = view.shape
+    block = block_of(stage, key, view.shape, view.device)
+    length = channels * block[0] * block[1]
+    if length > LONGEST_BLOCK:
+        return None
+    images = max(16, 3 * length * block[0] * block[1] // (height * width))
+    x = torch.rand(images, *view.shape, generator=rng, device=view.device)
+    output = torch.cat([stage(part.clone(), key, rng) for part in x.split(view.batch)])
+    if output.shape != x.shape:
+        return None
+    before, after = (to_blocks(each, block).flatten(0, 2) for each in (x, output))
+    before, after = before - before.mean(0), after - after.mean(0)
+    solution: Tensor = torch.linalg.solve(before.T @ before, before.T @ after)
+    return solution.view(*block, channels, length)
