@@ -1,5 +1,6 @@
 """Counted queries to the deployed model."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -58,8 +59,12 @@ class Oracle:
         logits = torch.cat([self._logits(part) for part in x.split(self.batch)], dim=1)
         return Answer(logits[0], self._model.defense.vote(logits))
 
+    @cached_property
+    def _tuned(self) -> Model:
+        return tuned(self._model, self._shape, "fine")
+
     def _logits(self, x: Tensor) -> Tensor:
-        logits = tuned(self._model, self._shape, "fine").logits(x, self._rng)
+        logits = self._tuned.logits(x, self._rng)
         if x.is_cuda:
             first, second = logits.topk(2).values.unbind(2)
             close = (first - second < _TF32_DOUBT * (first - logits.amin(2))).any(0).nonzero()[:, 0]

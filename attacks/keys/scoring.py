@@ -12,6 +12,7 @@ from attacks.core.view import View
 from defenses.core.defense import Defense
 from defenses.core.keys import Key
 from defenses.core.model import Classifier
+from defenses.feature_map import FeatureMap
 
 LOST = -1  # the score of a key that was abandoned
 _SAFETY = 3  # a margin within this many times the largest rounding error seen is computed again in float32
@@ -27,6 +28,10 @@ class KeyScorer:
         self._fast = replace(member, network=tuned_network(member.network, view.shape, "fast"))
         self._exact = replace(member, network=tuned_network(member.network, view.shape, "exact"))
         self._rounding = 0.0
+        self._features = None
+        if isinstance(defense := member.defense, FeatureMap):  # no key changes what lies ahead of the first shuffle
+            with torch.no_grad():
+                self._features = torch.cat([defense.features(self._fast.network, part) for part in x.split(view.batch)])
         if self._fast.network is not self._exact.network and not view.traits.random:
             for rows in torch.arange(len(x), device=x.device).split(view.batch):
                 self._recheck(member.key, rows, self._judge(self._fast, [member.key], rows)[1][0])
@@ -53,6 +58,10 @@ class KeyScorer:
                 for part in doubtful.split(self._view.batch):
                     hits[part] = self._recheck(key, part, key_margins[part])
             scores.append(int(hits.sum()) if most >= needed else LOST)
+        if max(scores) >= needed:  # the next keys resemble this one, and lose soonest on its hardest images
+            order = margins[scores.index(max(scores))].argsort(stable=True)
+            self._x, self._y = self._x[order], self._y[order]
+            self._features = None if self._features is None else self._features[order]
         return scores
 
     def _recheck(self, key: Key, rows: Tensor, fast_margins: Tensor) -> Tensor:
@@ -68,6 +77,9 @@ class KeyScorer:
         keyed = [replace(member, key=key) for key in keys]
         if type(member.defense).logits is Defense.logits:  # the network never sees the key, so keys can share a pass
             logits = member.network(torch.cat([each.preprocess(x, self._rng) for each in keyed]))
+        elif isinstance(member.defense, FeatureMap) and member.network is self._fast.network:
+            assert self._features is not None
+            logits = member.defense.from_features(member.network, self._features[rows], keys)
         else:
             logits = torch.cat([each(x, self._rng) for each in keyed])
         return (logits.argmax(1) == y).view(len(keys), -1), margin(logits, y).view(len(keys), -1)

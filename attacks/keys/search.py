@@ -22,6 +22,8 @@ from defenses.core.keys import Key, Mask, Permutation, random_secret
 
 Parts = dict[str, NDArray[np.generic]]  # the searched parts of a key; on the host, where comparing them is free
 
+_FARTHEST = 64  # moves to look ahead, when most lead to keys that are scored already
+
 
 class Move(NamedTuple):
     """Swap two entries of a part, or flip one bit if both positions are the same."""
@@ -64,16 +66,16 @@ class KeySearch(Prepare):
         return ("weights", "data")
 
     def unsupported(self, setting: Setting, threat: Threat) -> str | None:
-        if any(_searchable(member, setting.shape) for member in setting.defense.members()):
+        if any(searchable(member, setting.shape) for member in setting.defense.members()):
             return None
         return "searches permutations and masks, and the defense has no such key"
 
     def fit(self, view: View, rng: torch.Generator) -> State:
-        guess = view.model.with_secret(random_secret(rng), view.shape)  # the view may hold the true key
+        guess = view.model.keyed_form().with_secret(random_secret(rng), view.shape)  # the view may hold the true key
         x, y = view.data.take(0, self.images, view.device)
         keys = []
         for member in guess.members:
-            space = _searchable(member.defense, view.shape)
+            space = searchable(member.defense, view.shape)
             keys.append(self._search(space, member.key, KeyScorer(view, member, x, y, rng)) if space else member.key)
         return keys_to_state(guess.with_keys(keys))
 
@@ -82,11 +84,11 @@ class KeySearch(Prepare):
 
     def _search(self, space: dict[str, Permutation | Mask], start: Key, scorer: KeyScorer) -> Key:
         parts = {name: start[name].cpu().numpy() for name in space}
-        climb = _Climb(start, parts, scorer, self.keep_ties, self.max_evaluations or math.inf)
+        climb = Climb(start, parts, scorer, self.keep_ties, self.max_evaluations or math.inf)
         for _ in range(self.sweeps if self.algorithm == 3 else 1):
             before = climb.position
-            climb.sweep(self._moves(space))
-            if climb.position == before:  # every later sweep would repeat this one
+            # After a sweep that changed nothing, every later one would repeat it.
+            if not climb.sweep(self._moves(space)) or climb.position == before:
                 break
         return climb.key(climb.parts)
 
@@ -97,11 +99,15 @@ class KeySearch(Prepare):
             if self.algorithm == 2:
                 yield from (Move(name, j, j + 1) for i in range(1, part.size) for j in range(part.size - i))
             else:
-                yield from (Move(name, *pair) for pair in combinations(range(part.size), 2))
+                yield from swaps(name, part.size)
+
+
+def swaps(part: str, size: int) -> Iterator[Move]:
+    return (Move(part, *pair) for pair in combinations(range(size), 2))
 
 
 @dataclass
-class _Climb:
+class Climb:
     """The printed loop, which scores no key twice and scores the next few moves at once.
 
     Scoring ahead assumes that the moves in between will be undone, as most are. If one is kept, the rest start over.
@@ -131,37 +137,38 @@ class _Climb:
             for name, value in self.start.items()
         }
 
-    def sweep(self, moves: Iterator[Move]) -> None:
+    def sweep(self, moves: Iterator[Move]) -> bool:
+        """Whether it got through all moves within the limit."""
         waiting: deque[Move] = deque()
         while ahead := self._look_ahead(waiting, moves):
             unknown = {digest: parts for _, parts, digest in ahead if digest not in self.scores}
             keys = [self.key(parts) for parts in unknown.values()]
             fresh = dict(zip(unknown, self.scorer.scores(keys, self.needed), strict=True)) if keys else {}
+            here = _digest(self.parts)
             for number, (_, parts, digest) in enumerate(ahead):
                 if digest not in self.scores:
                     if len(self.scores) >= self.limit:
-                        return
+                        return False
                     self.scores[digest] = fresh[digest]
                 if self.scores[digest] >= self.needed:
                     self.parts, self.best = parts, self.scores[digest]
-                    waiting.extendleft(move for move, _, _ in reversed(ahead[number + 1 :]))
-                    break
+                    if digest != here:
+                        waiting.extendleft(move for move, _, _ in reversed(ahead[number + 1 :]))
+                        break
+        return True
 
     def _look_ahead(self, waiting: deque[Move], moves: Iterator[Move]) -> list[tuple[Move, Parts, bytes]]:
-        """The next moves that could be kept, up to a full pass or to one that is known to be."""
+        """The next moves, each with the key that it leads to, until the new keys among them fill a pass."""
         ahead: list[tuple[Move, Parts, bytes]] = []
-        here = _digest(self.parts)
-        while len(ahead) < self.scorer.keys_per_pass and (move := waiting.popleft() if waiting else next(moves, None)):
+        room = self.scorer.keys_per_pass
+        while room and len(ahead) < _FARTHEST and (move := waiting.popleft() if waiting else next(moves, None)):
             parts = move.applied(self.parts)
-            digest = _digest(parts)
-            if digest not in self.scores:
-                ahead.append((move, parts, digest))
-            elif digest != here and self.scores[digest] >= self.needed:
-                return [*ahead, (move, parts, digest)]
+            ahead.append((move, parts, digest := _digest(parts)))
+            room -= digest not in self.scores
         return ahead
 
 
-def _searchable(defense: Defense, shape: Shape) -> dict[str, Permutation | Mask]:
+def searchable(defense: Defense, shape: Shape) -> dict[str, Permutation | Mask]:
     return {name: part for name, part in defense.key_space(shape).items() if isinstance(part, Permutation | Mask)}
 
 

@@ -9,16 +9,15 @@ import torch
 from torch import Tensor
 
 from attacks.core.ball import Ball, Norm, per_image
-from attacks.core.losses import margin
+from attacks.core.engine import SAFE_SHARE
+from attacks.core.losses import margin, spread
 from attacks.core.steps import Perturb
 from attacks.core.threat import Grant
 from attacks.core.view import View
 
 Stop = Literal["vote", "front"]
 
-_SAFE_SHARE = 1e-5  # a win must be this share of the scores' spread to survive the judge's own rounding
 _DRAWS = 4  # answers averaged for each candidate, on a random model
-_RECHECK_EVERY = 4  # candidates after which a random model is asked about the best one again
 
 
 class Search:
@@ -32,7 +31,6 @@ class Search:
         self._view, self._y, self._stop = view, y, stop
         self.x, self._images = x, x.clone()
         self._draws = _DRAWS if view.traits.random else 1
-        self._offers = 0
         self.left = view.oracle.affordable(queries)
         self.index = torch.arange(len(x), device=x.device)
         self.source, self._labels, self.best = x, y, x
@@ -68,12 +66,8 @@ class Search:
         better = (margins <= self._margin) | fooled
         self._margin = torch.where(better, margins, self._margin)
         self.best = torch.where(per_image(better), candidates, self.best)
-        self._offers += 1
         if not self._view.traits.random:
             self._close(fooled)
-        elif self._offers % _RECHECK_EVERY == 0 and self.affords_offer():
-            # The best margin was chosen for being low, so it is partly luck, and would block every real gain.
-            self._margin = self._measure(self.best)[0]
 
     def result(self) -> Tensor:
         return self._images.index_copy(0, self.index, self.best)
@@ -95,8 +89,8 @@ class Search:
         if self._view.traits.random:
             fooled = torch.zeros_like(margins, dtype=torch.bool)
         else:
-            lowest, highest = scores.nan_to_num(neginf=0.0).aminmax(dim=1)
-            fooled = (decisions[0] != self._labels) & ~(margins.abs() < _SAFE_SHARE * (highest - lowest))
+            doubtful = margins.abs() < SAFE_SHARE * spread(scores.nan_to_num(neginf=0.0))
+            fooled = (decisions[0] != self._labels) & ~doubtful
         return margins.nan_to_num(nan=torch.inf), fooled
 
     def _close(self, fooled: Tensor) -> None:
