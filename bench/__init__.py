@@ -8,9 +8,10 @@ from bench.errors import InputError
 if TYPE_CHECKING:
     from bench.api import results, run
     from bench.evaluation import evaluate
+    from bench.verification import verify
 
-__all__ = ["InputError", "evaluate", "results", "run"]
-_HOMES = {"evaluate": "bench.evaluation", "results": "bench.api", "run": "bench.api"}
+__all__ = ["InputError", "evaluate", "results", "run", "verify"]
+_HOMES = {"evaluate": "bench.evaluation", "results": "bench.api", "run": "bench.api", "verify": "bench.verification"}
 
 
 def __getattr__(name: str) -> Any:

@@ -81,22 +81,45 @@ class Judge:
         return outcomes | {"distance": [value if 2 * wins >= self.trials else None for value, wins in pairs]}
 
     def score_models(self, models: Sequence[Model], x: Tensor, y: Tensor) -> tuple[Outcomes, list[int]]:
-        """For an attack that yields keys or weights: probes of its models, and how often each was right."""
+        """For an attack that yields keys or weights: probes of its models, and how often each was right.
+
+        The attacker's weights are run behind each of the attacker's keys, behind the owner's key and on plain images.
+        A match is a prediction that equals the plain one (thesis, equation 5.2). All keys add to the same counts.
+        """
         first, keyed = models[0], any(member.key for member in self.model.members)
         plain = self.predictions(first.undefended(), x) if keyed else y
         hits, matches, per_model = torch.zeros_like(y), torch.zeros_like(y), []
         for model in models:
-            predictions = self.predictions(model, x, self.trials)
-            hits += (predictions == y).sum(0)
+            predictions = self.predictions(model.keyed_form(), x, self.trials)
+            right = (predictions == y).sum(0)
+            hits += right
             matches += (predictions == plain).sum(0)
-            per_model.append(int((predictions == y).sum()))
+            per_model.append(right.sum())
         outcomes = {"hits": hits.tolist()}
         if keyed:
             outcomes |= {"matches": matches.tolist(), "plain_hits": _count(plain == y)}
-            if len(first.members) == len(self.model.members):
-                owner = self.predictions(self.model.with_networks(member.network for member in first.members), x)
+            if _architecture(first) == _architecture(self.model):
+                behind_owner = self.model.keyed_form().with_networks(member.network for member in first.members)
+                owner = self.predictions(behind_owner, x)
                 outcomes |= {"owner_hits": _count(owner == y), "owner_matches": _count(owner == plain)}
-        return outcomes, per_model
+        return outcomes, torch.stack(per_model).tolist()
+
+    def compare_keys(self, guess: Model) -> dict[str, int]:
+        """How many entries the owner's key has, and how many of them the attacker's key shares."""
+        equal = [
+            guessed.key[name] == values
+            for member, guessed in zip(self.model.members, guess.members, strict=False)
+            for name, values in member.key.items()
+            if name in guessed.key and guessed.key[name].shape == values.shape and not values.is_floating_point()
+        ]
+        return {
+            "key_entries": sum(map(torch.numel, equal)),
+            "key_entries_right": sum(int(part.sum()) for part in equal),
+        }
+
+
+def _architecture(model: Model) -> list[list[str]]:
+    return [list(member.network.state_dict()) for member in model.members]
 
 
 def _count(correct: Tensor) -> list[int]:

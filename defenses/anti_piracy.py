@@ -13,7 +13,6 @@ from defenses.core.model import Classifier
 from defenses.core.network import Network
 
 GENERATOR = "scrambled_generator"  # the name of the network's parameter
-_WIDTH = 64
 _KERNEL = 5
 
 
@@ -39,51 +38,54 @@ class AntiPiracy(Defense):
     secret signs, which leaves the course of training as it was: the optimizer treats every weight alike.
     """
 
+    width: int = 64  # the generator's hidden channels
     raw_weight: float = 0.1  # of the true class's probability on raw images
     distance_weight: float = 0.01  # of the L2 norm of the generator's change to a whole batch
 
     def __post_init__(self) -> None:
+        if self.width < 1:
+            raise ValueError("width must be at least 1")
         for name in ("raw_weight", "distance_weight"):
             if not 0 <= getattr(self, name) < math.inf:
                 raise ValueError(f"{name} must not be negative")
 
     def adapt(self, network: Network, shape: Shape) -> Network:
-        bound = 1 / math.sqrt(_WIDTH)  # one for both layers, or a weight's size would tell its place
-        network.register_parameter(GENERATOR, nn.Parameter(torch.empty(sum(_sizes(shape[0]))).uniform_(-bound, bound)))
+        bound = 1 / math.sqrt(self.width)  # one for both layers, or a weight's size would tell its place
+        weights = torch.empty(sum(self._sizes(shape[0])), device=network.device).uniform_(-bound, bound)
+        network.register_parameter(GENERATOR, nn.Parameter(weights))
         return network
 
     def key_space(self, shape: Shape) -> KeySpace:
-        return {"scramble": Scramble(sum(_sizes(shape[0])))}
+        return {"scramble": Scramble(sum(self._sizes(shape[0])))}
 
     def logits(self, network: Network, x: Tensor, key: Key, rng: torch.Generator) -> Tensor:
-        return _classify(network, generate(network, network.normalize(x), key))
+        return _classify(network, self.generate(network, network.normalize(x), key))
 
     def loss(self, classifier: Classifier, x: Tensor, y: Tensor, rng: torch.Generator) -> Tensor:
         raw = classifier.network.normalize(x)
-        generated = generate(classifier.network, raw, classifier.key)
+        generated = self.generate(classifier.network, raw, classifier.key)
         authorised, pirated = _classify(classifier.network, torch.cat([generated, raw])).chunk(2)
         return (
             functional.cross_entropy(authorised, y)
             + self.raw_weight * pirated.softmax(1).gather(1, y[:, None]).mean()
-            + self.distance_weight * (generated - raw).square().sum().sqrt()
+            + self.distance_weight * torch.linalg.vector_norm(generated - raw)
         )
 
+    def generate(self, network: Network, x: Tensor, key: Key) -> Tensor:
+        """What the classifier sees in place of these normalised images."""
+        channels, (order, signs) = x.shape[1], key["scramble"]
+        weights = network.get_parameter(GENERATOR)[order] * signs
+        first, first_bias, second, second_bias = weights.split(self._sizes(channels))
+        with network.precision():
+            hidden = functional.conv2d(x, first.view(-1, channels, _KERNEL, _KERNEL), first_bias, padding=_KERNEL // 2)
+            output = functional.conv2d(hidden.relu_(), second.view(channels, -1, 1, 1), second_bias)
+        return output.float().tanh()
 
-def generate(network: Network, x: Tensor, key: Key) -> Tensor:
-    """What the classifier sees in place of these normalised images."""
-    channels, (order, signs) = x.shape[1], key["scramble"]
-    first, first_bias, second, second_bias = (network.get_parameter(GENERATOR)[order] * signs).split(_sizes(channels))
-    with network.precision():
-        hidden = functional.conv2d(x, first.view(_WIDTH, channels, _KERNEL, _KERNEL), first_bias, padding=_KERNEL // 2)
-        output = functional.conv2d(hidden.relu_(), second.view(channels, _WIDTH, 1, 1), second_bias)
-    return output.float().tanh()
+    def _sizes(self, channels: int) -> list[int]:
+        return [self.width * channels * _KERNEL**2, self.width, channels * self.width, channels]
 
 
 def _classify(network: Network, x: Tensor) -> Tensor:
     with network.precision():
         logits: Tensor = network.body(x)
     return logits.float()
-
-
-def _sizes(channels: int) -> list[int]:
-    return [_WIDTH * channels * _KERNEL**2, _WIDTH, channels * _WIDTH, channels]

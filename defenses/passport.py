@@ -66,7 +66,8 @@ class Passport(Defense):
 
     def adapt(self, network: Network, shape: Shape) -> Network:
         for layer in self._layers(network).values():
-            layer[1] = PassportNorm(layer.get_parameter("0.weight").shape[0])
+            if not isinstance(layer[1], PassportNorm):  # a trained one must keep its statistics
+                layer[1] = PassportNorm(layer.get_parameter("0.weight").shape[0])
         return network
 
     def sized_for(self, network: Network, shape: Shape) -> "Passport":

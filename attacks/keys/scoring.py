@@ -13,6 +13,7 @@ from defenses.core.defense import Defense
 from defenses.core.keys import Key
 from defenses.core.model import Classifier
 from defenses.feature_map import FeatureMap
+from defenses.feature_map import FeatureMap
 
 LOST = -1  # the score of a key that was abandoned
 _SAFETY = 3  # a margin within this many times the largest rounding error seen is computed again in float32
@@ -27,13 +28,15 @@ class KeyScorer:
         member = replace(member, released=False)  # the attacker's own data are source images
         self._fast = replace(member, network=tuned_network(member.network, view.shape, "fast"))
         self._exact = replace(member, network=tuned_network(member.network, view.shape, "exact"))
+        self._order = torch.arange(len(x), device=x.device)
+        self._features: dict[Classifier, Tensor] = {}
         self._rounding = 0.0
         self._features = None
         if isinstance(defense := member.defense, FeatureMap):  # no key changes what lies ahead of the first shuffle
             with torch.no_grad():
                 self._features = torch.cat([defense.features(self._fast.network, part) for part in x.split(view.batch)])
         if self._fast.network is not self._exact.network and not view.traits.random:
-            for rows in torch.arange(len(x), device=x.device).split(view.batch):
+            for rows in self._order.split(view.batch):
                 self._recheck(member.key, rows, self._judge(self._fast, [member.key], rows)[1][0])
 
     @property
@@ -59,8 +62,7 @@ class KeyScorer:
                     hits[part] = self._recheck(key, part, key_margins[part])
             scores.append(int(hits.sum()) if most >= needed else LOST)
         if max(scores) >= needed:  # the next keys resemble this one, and lose soonest on its hardest images
-            order = margins[scores.index(max(scores))].argsort(stable=True)
-            self._x, self._y = self._x[order], self._y[order]
+            self._order = self._order[margins[scores.index(max(scores))].argsort(stable=True)]
             self._features = None if self._features is None else self._features[order]
         return scores
 
@@ -72,14 +74,19 @@ class KeyScorer:
     @torch.no_grad()
     def _judge(self, member: Classifier, keys: Sequence[Key], rows: Tensor | slice) -> tuple[Tensor, Tensor]:
         """Which images are right, and their margins, each as (keys, images)."""
-        x, y = self._x[rows], self._y[rows].repeat(len(keys))
+        index = self._order[rows]
+        logits, y = self._logits(member, keys, index), self._y[index].repeat(len(keys))
         self._view.notes["recovery_passes"] += len(y)
-        keyed = [replace(member, key=key) for key in keys]
-        if type(member.defense).logits is Defense.logits:  # the network never sees the key, so keys can share a pass
-            logits = member.network(torch.cat([each.preprocess(x, self._rng) for each in keyed]))
-        elif isinstance(member.defense, FeatureMap) and member.network is self._fast.network:
-            assert self._features is not None
-            logits = member.defense.from_features(member.network, self._features[rows], keys)
-        else:
-            logits = torch.cat([each(x, self._rng) for each in keyed])
         return (logits.argmax(1) == y).view(len(keys), -1), margin(logits, y).view(len(keys), -1)
+
+    def _logits(self, member: Classifier, keys: Sequence[Key], index: Tensor) -> Tensor:
+        defense, network = member.defense, member.network
+        if type(defense) is FeatureMap:  # the stages ahead of the key run once
+            if member not in self._features:
+                parts = self._x.split(self._view.batch)
+                self._features[member] = torch.cat([defense.features(network, part) for part in parts])
+            return defense.from_features(network, self._features[member][index], keys)
+        x, keyed = self._x[index], [replace(member, key=key) for key in keys]
+        if type(defense).logits is Defense.logits:  # the network never sees the key, so keys can share a pass
+            return network(torch.cat([each.preprocess(x, self._rng) for each in keyed]))
+        return torch.cat([each(x, self._rng) for each in keyed])

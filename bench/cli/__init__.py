@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from bench.cli import plugins, reading, running
+from bench.cli import plugins, reading, running, verifying
 from bench.errors import InputError
 
 BAD_INPUT, INTERRUPTED = 2, 130
@@ -41,5 +41,6 @@ for _command in (
     reading.export,
     plugins.list_entries,
     plugins.keygen,
+    verifying.verify,
 ):
     main.add_command(_command)

@@ -21,6 +21,7 @@ from bench.judge import Judge, Outcomes
 from bench.models.site import Site
 from bench.registry.catalog import Attack
 from bench.store.records import Chunk, Failure, Record
+from defenses.core.keys import Permutation, derive
 from defenses.core.seeding import seeded
 
 
@@ -115,11 +116,19 @@ class _Run:
         view = replace(prepared.view, batch=self.batch, notes=Counter(None if start else prepared.view.notes))
         empty = replace(empty, seconds=0.0 if start else prepared.seconds)
         if not isinstance(last, Perturb):
-            outcomes, per_model = judge.score_models(view.models or (view.model,), x, y)
-            trials = judge.trials * len(per_model)
-            return replace(empty, trials=trials, outcomes=outcomes, per_model=per_model, notes=dict(view.notes))
+            return self._probe(view, judge, x, y, empty)
         chunk = self._perturb(task, last, view, judge, x, y, index, empty)
         return replace(chunk, outcomes=_cumulate(before, chunk.outcomes, index.tolist())) if before else chunk
+
+    def _probe(self, view: View, judge: Judge, x: Tensor, y: Tensor, chunk: Chunk) -> Chunk:
+        outcomes, per_model = judge.score_models(view.models or (view.model,), x, y)
+        notes = dict(view.notes)
+        if self.job.spec.origin.key_file:  # anyone can draw the guessed keys again, so hide which of them did well
+            order = Permutation(len(per_model)).draw(derive(self.job.spec.secret, "order of guesses"))
+            per_model = [per_model[index] for index in order.tolist()]
+        elif len(per_model) == 1:
+            notes |= judge.compare_keys(view.model)
+        return replace(chunk, trials=judge.trials * len(per_model), outcomes=outcomes, per_model=per_model, notes=notes)
 
     def _perturb(
         self, task: Task, step: Perturb, view: View, judge: Judge, x: Tensor, y: Tensor, index: Tensor, chunk: Chunk

@@ -13,6 +13,7 @@ from attacks.core.traits import Traits, probe
 from attacks.core.tuning import batch_limit
 from bench.identity import describe
 from bench.jobs.base import EXAMPLES, Job, pack_examples, spans
+from bench.jobs.measures import adjacent_correlation, seconds_per_image
 from bench.judge import Judge
 from bench.models.key_file import fingerprint
 from bench.models.site import Site
@@ -22,6 +23,7 @@ from defenses.core.model import Model
 from defenses.core.seeding import seeded
 
 PROBE_IMAGES = 8
+CORRELATION_IMAGES = 200
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -46,7 +48,8 @@ class ExamineJob(Job):
         traits = self.traits or probe(model, dataset.test.take(0, PROBE_IMAGES, site.device)[0])
         if not self.traits:
             curves = [checkpoint.curve() for checkpoint in site.checkpoints(self.spec)]
-            yield ModelRecord(id=self.model, traits=asdict(traits), provenance=self._provenance(site), curves=curves)
+            provenance = self._provenance(site, model) | self._measures(site, model)
+            yield ModelRecord(id=self.model, traits=asdict(traits), provenance=provenance, curves=curves)
         for start, stop in spans(self.start, self.stop, self.chunk):
             x, y = dataset.test.take(start, stop, site.device)
             batch = batch_limit(dataset.shape, site.device)
@@ -60,14 +63,22 @@ class ExamineJob(Job):
         x = x[:EXAMPLES]
         arrays = {"source": x, "labels": y, "predictions": judge.predictions(model, x)[0]}
         if not self.spec.origin.key_file:  # an image beside its transform gives the key away
-            with seeded(x.device, "examples") as rng, torch.no_grad():
-                arrays["transformed"] = model.members[0].preprocess(x.clone(), rng)
+            arrays["transformed"] = _transformed(model, x)
         return pack_examples(**arrays)
 
-    def _provenance(self, site: Site) -> dict[str, Any]:
+    def _measures(self, site: Site, model: Model) -> dict[str, Any]:
+        dataset = site.dataset(self.spec)
+        x, _ = dataset.test.take(0, CORRELATION_IMAGES, site.device)
+        correlation = {"source": adjacent_correlation(x)}
+        if not self.spec.origin.key_file:  # three numbers are enough to single out a small key
+            correlation["transformed"] = adjacent_correlation(_transformed(model, x))
+        batch = x[: batch_limit(dataset.shape, site.device)]
+        return {"correlation": correlation, "inference_seconds": seconds_per_image(model, batch)}
+
+    def _provenance(self, site: Site, model: Model) -> dict[str, Any]:
         spec, dataset = self.spec, site.dataset(self.spec)
         defense, trained = spec.defense.instance, not spec.origin.checkpoints
-        keys = math.prod(count_keys(member.key_space(dataset.shape)) for member in defense.members())
+        keys = math.prod(count_keys(member.defense.key_space(dataset.shape)) for member in model.members)
         return {
             "defense": describe(defense),
             "network": spec.network.network.rpartition(":")[2],
@@ -80,3 +91,8 @@ class ExamineJob(Job):
             "device": torch.cuda.get_device_name(site.device) if site.device.type == "cuda" else "CPU",
             "versions": {"torch": str(torch.__version__), "defense-bench": version("defense-bench")},
         }
+
+
+def _transformed(model: Model, x: Tensor) -> Tensor:
+    with seeded(x.device, "examples") as rng, torch.no_grad():
+        return model.keyed_form().members[0].preprocess(x.clone(), rng)

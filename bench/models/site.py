@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from bench.datasets.base import Dataset, Source
+from bench.errors import InputError
 from bench.identity import code_of, digest, file_digest
 from bench.models.checkpoints import Checkpoint
 from bench.models.key_file import fingerprint, public_secret
@@ -58,7 +59,13 @@ class Site:
 
     def check_networks(self, spec: ModelSpec) -> None:
         """Refuse a network or a user's checkpoint that does not fit. This builds them, and so takes a moment."""
-        for network in self._given_networks(spec) or [self.checkpoints(spec)[0].fresh_network(pretrained=False)]:
+        try:
+            networks = self._given_networks(spec) or [self.checkpoints(spec)[0].fresh_network(pretrained=False)]
+        except InputError:
+            raise
+        except ValueError as error:  # from a defense that cannot adapt this network
+            raise blame(spec.defense.entry, str(error)).error(str(error)) from None
+        for network in networks:
             check_fit(network, spec.network, self.dataset(spec))
 
     def checkpoints(self, spec: ModelSpec) -> list[Checkpoint]:

@@ -18,6 +18,12 @@ COLUMNS = (
     *("clean_acc", "acc", "robust_acc", "asr", "seconds", "flags"),
     *("ranked", "strongest", "cumulative", "robust_low", "robust_high", "asr_all", "target_hit"),
     *("median_distance", "queries", "acc_spread", "acc_best", "plain_acc", "owner_acc", "tau", "tau_attacker"),
+    *("key_bits", "key_match", "key_sensitivity", "train_seconds", "inference_seconds"),
+    *(
+        f"correlation_{kind}_{way}"
+        for kind in ("source", "transformed")
+        for way in ("horizontal", "vertical", "diagonal")
+    ),
 )
 
 
@@ -39,7 +45,9 @@ class Results:
     def frame(self) -> pd.DataFrame:
         """One line per row, in the same order; those that have not been run are included."""
         names = {"matrix": self.matrix.name, "dataset": self.matrix.dataset}
-        frame = pd.DataFrame([names | _labels(row) | _measures(row) for row in self.rows], columns=list(COLUMNS))
+        frame = pd.DataFrame(
+            [names | _labels(row) | _of_model(row) | _measures(row) for row in self.rows], columns=list(COLUMNS)
+        )
         kinds: dict[str, Any] = {"seed": "int64", "n": "int64", "ranked": bool, "cumulative": bool}
         return frame.astype({name: kinds.get(name, float) for name in COLUMNS if name not in _TEXT})
 
@@ -61,6 +69,22 @@ def _labels(row: Row) -> dict[str, Any]:
         "ranked": row.ranked,
         "strongest": name,
         "cumulative": row.is_stage,
+    }
+
+
+def _of_model(row: Row) -> dict[str, Any]:
+    if not row.model:
+        return {}
+    facts, epochs = row.model.provenance, [epoch for curve in row.model.curves for epoch in curve]
+    return {
+        "key_bits": facts.get("key_bits"),
+        "train_seconds": sum(epoch["seconds"] for epoch in epochs) if epochs else None,
+        "inference_seconds": facts.get("inference_seconds"),
+        **{
+            f"correlation_{kind}_{way}": value
+            for kind, ways in facts.get("correlation", {}).items()
+            for way, value in ways.items()
+        },
     }
 
 
@@ -94,6 +118,10 @@ def _optional_measures(row: Row) -> dict[str, Any]:
         measures["median_distance"] = np.median(distances[correct])
     if "queries" in outcomes:
         measures["queries"] = np.mean(outcomes["queries"])
+    if (notes := row.cell.notes)["key_entries"]:
+        measures["key_match"] = 100 * notes["key_entries_right"] / notes["key_entries"]
+    if notes["near_keys"] and "owner_acc" in measures:  # equation 5.3
+        measures["key_sensitivity"] = measures["owner_acc"] - 100 * np.mean(outcomes["hits"]) / trials
     chunks = [chunk for chunk in row.cell.chunks if chunk.start < row.n]
     if (models := len(chunks[0].per_model)) > 1:
         images = sum(chunk.stop - chunk.start for chunk in chunks)

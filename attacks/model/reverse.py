@@ -1,0 +1,70 @@
+"""Reverse engineering a secret that acts as weights: freeze the rest of the network, and learn those anew."""
+
+import copy
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+
+from attacks.core.steps import State
+from attacks.core.threat import Threat
+from attacks.core.view import Setting, View
+from attacks.keys.fitting import Recovery
+from attacks.model.weights import weights_to_state, with_state_weights
+from defenses.anti_piracy import GENERATOR, AntiPiracy
+from defenses.core.model import Model
+from defenses.core.network import Network
+from defenses.passport import Passport, PassportNorm
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Reverse(Recovery):
+    lr: float = 0.03
+
+    @abstractmethod
+    def _stand_ins(self, network: Network) -> list[nn.Parameter]:
+        """The parameters that take the secret's place."""
+
+    def _without_secret(self, model: Model) -> Model:
+        return model
+
+    def fit(self, view: View, rng: torch.Generator) -> State:
+        model = self._without_secret(view.model)
+        member = replace(model.members[0], network=copy.deepcopy(model.members[0].network))
+        free = [parameter.requires_grad_() for parameter in self._stand_ins(member.network)]
+        self.descend(view, member, free, lambda _: member, rng)
+        model = model.with_members([member])
+        self.note_accuracy(view, model, rng)
+        return weights_to_state(model)
+
+    def apply(self, view: View, state: State) -> View:
+        return view.believing([with_state_weights(self._without_secret(view.model), state)])
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReversePassport(_Reverse):
+    """Trains free scales and biases in place of those that the passports give (Fan, Ng and Chan 2019)."""
+
+    def unsupported(self, setting: Setting, threat: Threat) -> str | None:
+        return None if isinstance(setting.defense, Passport) else "attacks passport layers, and the defense has none"
+
+    def _stand_ins(self, network: Network) -> list[nn.Parameter]:
+        layers = (module for module in network.modules() if isinstance(module, PassportNorm))
+        return [parameter for layer in layers for parameter in layer.parameters()]
+
+    def _without_secret(self, model: Model) -> Model:
+        return model.undefended()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReverseGenerator(_Reverse):
+    """Trains a generator of the attacker's own in front of the anti-piracy network's classifier."""
+
+    def unsupported(self, setting: Setting, threat: Threat) -> str | None:
+        return (
+            None if isinstance(setting.defense, AntiPiracy) else "attacks a secret generator, and the defense has none"
+        )
+
+    def _stand_ins(self, network: Network) -> list[nn.Parameter]:
+        return [network.get_parameter(GENERATOR)]
