@@ -12,6 +12,7 @@ from bench.models.spec import ModelSpec, NetworkSpec
 from bench.registry.catalog import NO_OVERRIDES, Attack, Registry
 from bench.registry.document import Place, Table, as_table, table_of
 from bench.registry.fields import convert, fill
+from bench.registry.tables import declared_table
 from bench.scoring.rows import WORST_CASE
 
 COMMAND_LINE = Place(Path("the command line"))
@@ -89,7 +90,7 @@ def open_registry(file: Path | None) -> Registry:
         "defenses": registry.defenses,
         "threats": registry.threats,
         "attacks": registry.attacks,
-        "tables": lambda name, where: registry.table("tables", name, where),
+        "tables": lambda name, where: declared_table(registry, name, where),
         "matrices": lambda name, where: resolve(registry, name),
     }
     for section, entries in registry.own.items():
@@ -137,7 +138,7 @@ class _Resolver:
         for trial in trials:
             for name in set(trial.defenses or ()) - known:
                 raise self.overrides(trial.entry).at("defenses").error(unknown("defense of this matrix", name, known))
-        tables = {name: self.registry.table("tables", name, self.entry.at("tables")) for name in matrix.tables}
+        tables = {name: declared_table(self.registry, name, self.entry.at("tables")) for name in matrix.tables}
         return Study(
             name=self.name,
             dataset=matrix.dataset,

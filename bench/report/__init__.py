@@ -1,19 +1,38 @@
-"""Reports, rendered from the database alone."""
+"""Reports, rendered from the database alone. Nothing here imports torch.
 
+`scores` averages the export's rows over seeds. `boards`, `tables`, `charts`, `pictures` and `methods` turn those into
+the format-free `blocks`, which `content` gathers and `page` (HTML) or `paper` (LaTeX, Markdown) writes.
+"""
+
+import hashlib
+import re
 from pathlib import Path
 
-from jinja2 import Template
-
-from bench.files import replacing
-from bench.scoring.table import Results
-from bench.store.database import Store
+from bench.errors import InputError, unknown
 from bench.workspace import Workspace
 
+FORMATS = ("html", "latex", "markdown")
 
-def write_report(workspace: Workspace, matrix: str) -> Path:
-    table = Results.read(Store(workspace.database), matrix).export().to_html(index=False, na_rep="")
-    page = Template("<!doctype html><title>{{ name }}</title>{{ table | safe }}", autoescape=True)
-    path = workspace.reports / f"{matrix}.html"
-    with replacing(path) as temporary:
-        temporary.write_text(page.render(name=matrix, table=table), encoding="utf-8")
-    return path
+
+def write_report(workspace: Workspace, matrix: str, form: str = "html", images: bool = True) -> Path:
+    """Returns the file to open. Without `images`, nothing drawn from the data set's pixels is written."""
+    # The registry imports this package for its schema, and should not pay for pandas and Jinja.
+    from bench.report.content import Content
+    from bench.report.page import write_page
+    from bench.report.paper import write_paper
+    from bench.store.database import Store
+
+    if form not in FORMATS:
+        raise InputError(unknown("format", form, FORMATS))
+    content = Content.read(Store(workspace.database), matrix, images)
+    if form == "html":
+        return write_page(content, workspace.reports / f"{file_stem(matrix)}.html")
+    return write_paper(content, workspace.reports / f"{file_stem(matrix)}-{form}", form)
+
+
+def file_stem(name: str) -> str:
+    """The name itself, if it can be a file's inside one folder on any system; else a likeness that is its alone."""
+    safe = re.sub(r'[\x00-\x1f/\\:*?"<>|]|^\.', "_", name)[:50]
+    if safe == name and name.lower() not in ("", "index"):
+        return name
+    return f"{safe}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"

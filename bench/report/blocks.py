@@ -1,0 +1,200 @@
+"""What a report is made of, before it has a format. All text is plain, and each format escapes it."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import groupby
+from string import ascii_letters
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bench.report.declaration import OF_THE_MODEL
+from bench.report.scores import Score, in_order
+from bench.scoring.flags import FLAGS
+
+Pixels = NDArray[np.uint8]  # channels, height, width
+
+# Okabe and Ito's colours, which colour-blind readers tell apart. With six markers, 42 series differ.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#808080")
+MARKERS = ("o", "s", "^", "D", "v", "P")  # as matplotlib names them
+MARKS = dict(zip(FLAGS, ascii_letters, strict=False))  # each flag's footnote letter
+_ABOUT_THE_WEIGHTS = ("chance-accuracy", "stale-weights")
+
+
+def marks(flags: Iterable[str]) -> str:
+    return ",".join(MARKS[flag] for flag in flags)
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str = "–"  # noqa: RUF001 (the matrix has no such cell)
+    value: float | None = None
+    spread: str = ""  # over seeds
+    flags: tuple[str, ...] = ()
+    published: str = ""
+    status: str = ""  # failed, n/a or not run
+    hint: str = ""
+
+    @classmethod
+    def of(cls, score: Score | None, metric: str, digits: int = 1) -> "Cell":
+        if score is None:
+            return cls()
+        if not score.done:
+            return cls(score.status, status=score.status, hint=score.reason)
+        if (value := score.mean(metric)) is None:
+            return cls(hint=f"this row has no {metric}")
+        form = ".3g" if metric == "median_distance" else ",.0f" if metric == "queries" else f".{digits}f"
+        spread, flags = score.spread(metric), score.flags
+        if metric in OF_THE_MODEL:  # a doubt about an attack is none about these
+            flags = tuple(flag for flag in flags if flag in _ABOUT_THE_WEIGHTS)
+        text = format(value, form) if math.isfinite(value) else "∞"
+        return cls(text, value, "" if spread is None else format(spread, form), flags, hint=f"n = {score.n:,}")
+
+
+class Heading(NamedTuple):
+    label: str
+    group: str = ""
+    numeric: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Block:
+    name: str
+    title: str
+    caption: str = ""
+
+    @property
+    def heading(self) -> str:
+        """The title for a document that numbers its own tables and figures."""
+        return re.sub(r"^((?:Table|Figure) [\d.]+): (.*)", r"\2 (after the thesis's \1)", self.title)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grid(Block):
+    """A table. Each row's first cell names it."""
+
+    headings: list[Heading]
+    rows: list[list[Cell]]
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return in_order(flag for row in self.rows for cell in row for flag in cell.flags)
+
+    @property
+    def groups(self) -> list[tuple[str, int]]:
+        """The upper headings and their widths, if there are any."""
+        groups = [(group, len(list(span))) for group, span in groupby(each.group for each in self.headings)]
+        return groups if any(group for group, _ in groups) else []
+
+
+class Point(NamedTuple):
+    x: float
+    y: float
+    text: str = ""
+    flags: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Series:
+    label: str
+    points: list[Point]
+    kind: Literal["line", "curve", "dots", "cloud", "bars", "published"]  # a curve is a line without markers
+    style: int = 0
+    thickness: float = 0.0  # of bars, which are horizontal
+
+    @property
+    def colour(self) -> str:
+        return COLOURS[self.style % len(COLOURS)]
+
+    @property
+    def marker(self) -> str:
+        return MARKERS[self.style % len(MARKERS)]
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return in_order(flag for point in self.points for flag in point.flags)
+
+
+@dataclass(frozen=True)
+class Axis:
+    label: str
+    low: float
+    high: float
+    ticks: dict[float, str]
+
+    @classmethod
+    def spanning(cls, label: str, values: Iterable[float]) -> "Axis":
+        """From zero to past the values, in round steps."""
+        listed = [0.0, *values]
+        low, high = min(listed), max(listed) or 1.0
+        power = 10.0 ** math.floor(math.log10((high - low) / 5))
+        step = next(power * factor for factor in (1, 2, 5, 10) if (high - low) / (power * factor) <= 6)
+        ticks = [step * count for count in range(math.floor(low / step), math.ceil(high / step - 1e-9) + 1)]
+        return cls(label, ticks[0], ticks[-1], {tick: f"{tick:,g}" for tick in ticks})
+
+    @classmethod
+    def percent(cls, label: str) -> "Axis":
+        return cls.spanning(label, [100])
+
+    def fraction(self, value: float) -> float:
+        return (value - self.low) / (self.high - self.low)
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    x: Axis
+    y: Axis
+    series: list[Series]
+
+    @property
+    def bars(self) -> int:
+        return sum(len(series.points) for series in self.series if series.kind == "bars")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figure(Block):
+    charts: list[Chart]
+    columns: int = 3  # at most
+    shows_pixels: bool = False
+
+    @property
+    def legend(self) -> list[Series]:
+        return list({series.label: series for chart in self.charts for series in chart.series if series.label}.values())
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return in_order(flag for chart in self.charts for series in chart.series for flag in series.flags)
+
+    @property
+    def explained(self) -> str:
+        """The caption, and which series have flagged points."""
+        flagged = [
+            f"{series.label} ({marks(flags)})"
+            for series in self.legend
+            if series.kind != "bars" and (flags := self._flags_of(series.label))
+        ]
+        return f"{self.caption} Hollow points are flagged: {', '.join(flagged)}.".strip() if flagged else self.caption
+
+    def _flags_of(self, label: str) -> tuple[str, ...]:
+        own = (series for chart in self.charts for series in chart.series if series.label == label)
+        return in_order(flag for series in own for flag in series.flags)
+
+
+class Picture(NamedTuple):
+    pixels: Pixels
+    title: str
+    label: str = ""
+    wrong: bool = False
+
+
+@dataclass(frozen=True)
+class Strip:
+    """One image's way through a defense and an attack."""
+
+    defense: str
+    caption: str
+    pictures: list[Picture]

@@ -1,0 +1,212 @@
+"""The leaderboard: one board per threat and eps, never ranked across them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import betainc
+
+from bench.report.blocks import Cell, Grid, Heading
+from bench.report.methods import threat_in_words
+from bench.report.scores import Arena, Score, Scores, in_order
+from bench.scoring.evidence import Rates, clearly_above, interval
+from bench.scoring.rows import WORST_CASE
+from bench.scoring.wording import duration
+
+_SIDE_BY_SIDE = 6  # attacks that get a column; an opened row has them all
+_FINDINGS = 4
+
+
+def beats(one: Rates, other: Rates) -> bool:
+    """McNemar's exact test, two-sided at 5%, on the images that both have. For fractional outcomes it is cautious."""
+    count = min(len(one), len(other))
+    differences = one[:count] - other[:count]
+    wins, losses = np.maximum(differences, 0).sum(), np.maximum(-differences, 0).sum()
+    return bool(wins > losses and betainc(wins, losses + 1, 0.5) < 0.025)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Standing:
+    """A board's row."""
+
+    worst: Score
+    attacks: dict[str, Score]  # its own in this threat, stages included
+    borrowed: list[Score]  # those of weaker threats, which count towards its worst case
+    rank: int | None
+    tied_with: list[str]
+
+    @property
+    def evidence(self) -> list[Score]:
+        """Every attack behind the worst case, with a suite ahead of its stages."""
+        own = [score for score in self.attacks.values() if not score.first.is_stage]
+        stages = [score for score in self.attacks.values() if score.first.is_stage]
+        return [
+            *(
+                each
+                for score in own
+                for each in (score, *(s for s in stages if s.first.detail("stage_of") == score.attack))
+            ),
+            *self.borrowed,
+        ]
+
+    @property
+    def place(self) -> str:
+        return "" if self.rank is None else f"{self.rank}{'=' if self.tied_with else ''}"
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return interval(self.worst.robust)
+
+    @property
+    def verdict(self) -> str:
+        if not self.worst.done:
+            return self.worst.status
+        return "unranked" if self.rank is None else "flagged" if self.worst.flags else "no flags"
+
+    @property
+    def cost(self) -> str:
+        seconds = self.worst.mean("seconds")
+        return "" if seconds is None else duration(seconds)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Board:
+    arena: Arena
+    description: str
+    swept: bool
+    attacks: list[str]
+    standings: list[Standing]
+
+    @property
+    def bounded(self) -> bool:
+        return self.arena.eps is not None
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return in_order(
+            flag for each in self.standings for score in (each.worst, *each.evidence) for flag in score.flags
+        )
+
+    def grid(self) -> Grid:
+        """The board as a plain table, for a paper."""
+        headings = [Heading("Defense", numeric=False), Heading("Rank"), Heading("Clean")]
+        headings += [Heading(name, "Robust accuracy") for name in (*self.attacks, "Worst case", "95% interval")]
+        headings += [Heading(name, "Median distance") for name in self.attacks if not self.bounded]
+        headings += [
+            Heading("Strongest", numeric=False),
+            Heading("Audit", numeric=False),
+            Heading("n"),
+            Heading("Cost"),
+        ]
+        return Grid(
+            name=f"board-{self.arena}",
+            title=f"Leaderboard: {self.arena}",
+            caption=f"{self.description} Accuracy in percent; = marks a tie under a paired test.",
+            headings=headings,
+            rows=[self._cells(each) for each in self.standings],
+        )
+
+    def _cells(self, standing: Standing) -> list[Cell]:
+        worst, attacks = standing.worst, [standing.attacks.get(name) for name in self.attacks]
+        return [
+            Cell(worst.defense),
+            Cell(standing.place),
+            Cell.of(worst, "clean_acc"),
+            *(Cell.of(score, "robust_acc") for score in (*attacks, worst)),
+            Cell("{:.1f} to {:.1f}".format(*standing.interval) if worst.done else ""),
+            *(Cell.of(score, "median_distance") for score in attacks if not self.bounded),
+            *map(Cell, (worst.strongest, standing.verdict, f"{worst.n:,}" if worst.done else "", standing.cost)),
+        ]
+
+
+def boards(scores: Scores) -> list[Board]:
+    return [_board(scores, arena) for arena, attacks in scores.by_arena.items() if WORST_CASE in attacks]
+
+
+def _board(scores: Scores, arena: Arena) -> Board:
+    by_attack = scores.by_arena[arena]
+    worst = list(by_attack[WORST_CASE].values())
+    if arena.eps is not None:
+        worst.sort(key=lambda score: (not score.ranked, not score.done, -(score.mean("robust_acc") or 0)))
+    ranked = [score for score in worst if score.ranked]
+    wins = {(one, other) for one in ranked for other in ranked if one is not other and beats(one.robust, other.robust)}
+    standings = [
+        Standing(
+            worst=score,
+            attacks={
+                name: rivals[score.defense]
+                for name, rivals in by_attack.items()
+                if name != WORST_CASE and score.defense in rivals and rivals[score.defense].first.detail("makes_images")
+            },
+            borrowed=[
+                scores.of(part) for part in score.first.parts if part.entry.threat != arena.threat and not part.is_stage
+            ],
+            rank=1 + sum((other, score) in wins for other in ranked) if score.ranked else None,
+            tied_with=[
+                other.defense
+                for other in ranked
+                if score.ranked and other is not score and not wins & {(score, other), (other, score)}
+            ],
+        )
+        for score in worst
+    ]
+    attacks = scores.attacks(arena)
+    suites = [name for name in attacks if any(score.first.detail("suite") for score in by_attack[name].values())]
+    return Board(
+        arena=arena,
+        description=threat_in_words(worst[0]),
+        swept=scores.is_swept(arena.threat),
+        attacks=[name for name in attacks if name not in suites][: max(0, _SIDE_BY_SIDE - len(suites))] + suites,
+        standings=standings,
+    )
+
+
+def overview(scores: Scores, listed: list[Board]) -> Grid:
+    arenas = [board.arena for board in listed if board.bounded]
+    return Grid(
+        name="overview",
+        title="Each defense across the threats",
+        caption="Worst-case robust accuracy, in percent. Each column is another attacker, so compare down a column.",
+        headings=[Heading("Defense", numeric=False), Heading("Clean"), *(Heading(a.ball, a.threat) for a in arenas)],
+        rows=[
+            [
+                Cell(defense),
+                Cell.of(scores.fullest(defense), "clean_acc"),
+                *(Cell.of(scores.by_arena[arena][WORST_CASE].get(defense), "robust_acc") for arena in arenas),
+            ]
+            for defense in scores.defenses
+        ],
+    )
+
+
+class Finding(NamedTuple):
+    """A flagged number, and the attack under the same threat that shows it to be wrong."""
+
+    doubted: Score
+    stronger: Score
+
+
+def findings(listed: list[Board]) -> list[Finding]:
+    """At most one per defense. A guessed key, the thesis's own setting, comes first; then the widest gaps."""
+    found = [each for board in listed if board.bounded for row in board.standings if (each := _finding(row))]
+    found.sort(
+        key=lambda pair: (
+            "guessed-key" not in pair.doubted.flags,
+            pair.stronger.robust.mean() - pair.doubted.robust.mean(),
+        )
+    )
+    by_defense: dict[str, Finding] = {}
+    for each in found:
+        by_defense.setdefault(each.doubted.defense, each)
+    return list(by_defense.values())[:_FINDINGS]
+
+
+def _finding(standing: Standing) -> Finding | None:
+    attacks = [score for score in standing.attacks.values() if score.done and not score.first.is_stage]
+    if not attacks:
+        return None
+    strongest = min(attacks, key=lambda score: score.robust.mean())
+    for score in sorted(attacks, key=lambda score: score.first.detail("steps") == 1):  # nobody trusts one step anyway
+        if set(score.flags) - set(strongest.flags) and clearly_above(score.robust, strongest.robust):
+            return Finding(score, strongest)
+    return None

@@ -1,0 +1,153 @@
+"""Figures of results: declared lines and bars, success against queries, clean against robust, training curves."""
+
+import math
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from bench.report.blocks import Axis, Cell, Chart, Figure, Point, Series
+from bench.report.boards import Board
+from bench.report.declaration import METRICS
+from bench.report.scores import Score, Scores
+from bench.report.tables import Slot, Table
+from bench.scoring.evidence import Rates
+from bench.scoring.rows import Row
+from bench.store.records import ModelRecord
+
+_QUERY_POINTS = 48
+
+
+def _metric_axis(metric: str, values: list[float]) -> Axis:
+    return Axis.spanning(METRICS[metric], [100] if "%" in METRICS[metric] else values)
+
+
+def _drawable(cell: Cell) -> bool:
+    return cell.value is not None and math.isfinite(cell.value)
+
+
+def _omissions(table: Table) -> str:
+    missing = dict.fromkeys(
+        f"{label}, {slot} ({cell.text})"
+        for row, label in table.rows.items()
+        for slot in table.slots
+        if (cell := table.cell(row, slot)).status or cell.value == math.inf
+    )
+    return f" Not drawn: {'; '.join(missing)}." if missing else ""
+
+
+def lines(table: Table) -> Figure:
+    """A chart per column, against the attack's swept parameter or else eps."""
+    columns = dict.fromkeys(slot.column for slot in table.slots)
+    charts = [_line_chart(table, [slot for slot in table.slots if slot.column == column]) for column in columns]
+    caption = table.caption("None of these") + _omissions(table)
+    return Figure(name=table.name, title=table.title, caption=caption, charts=[each for each in charts if each.series])
+
+
+def _position(slot: Slot) -> tuple[str, float] | None:
+    swept = re.search(r"\[(\w+)=(-?[\d.]+(?:e[-+]?\d+)?)\]$", slot.attack)
+    if swept and slot.attack != slot.column.attack:
+        return swept[1], float(swept[2])
+    if slot.arena and slot.arena.eps is not None:
+        return ("ε (in 1/255)", slot.arena.eps * 255) if slot.arena.norm == "linf" else ("ε", slot.arena.eps)
+    return None
+
+
+def _line_chart(table: Table, slots: list[Slot]) -> Chart:
+    placed = sorted(((*place, slot) for slot in slots if (place := _position(slot))), key=lambda each: each[1])
+    column, series = slots[0].column, []
+    for row, label in table.rows.items():
+        cells = [(x, table.cell(row, slot)) for _, x, slot in placed]
+        if points := [Point(x, cell.value or 0, cell.text, cell.flags) for x, cell in cells if _drawable(cell)]:
+            series.append(Series(label, points, "line", table.scores.defenses.index(row + column.suffix)))
+    return Chart(
+        column.label or column.attack,
+        Axis.spanning(placed[0][0] if placed else "", [x for _, x, _ in placed]),
+        _metric_axis(column.metric, [point.y for each in series for point in each.points]),
+        series,
+    )
+
+
+def bars(table: Table) -> Figure:
+    """A group of bars per row, with a bar per column."""
+    thickness, series, published = 0.8 / len(table.slots), [], []
+    for style, slot in enumerate(table.slots):
+        points = []
+        for index, row in enumerate(table.rows):
+            y, cell = 0.4 - index - (style + 0.5) * thickness, table.cell(row, slot)
+            points.append(Point(cell.value or 0 if _drawable(cell) else 0, y, cell.text, cell.flags))
+            if (value := table.published(row, slot)) is not None:
+                published.append(Point(value, y, cell.published))
+        series.append(Series(str(slot), points, "bars", style, thickness))
+    series += [Series("published", published, "published")] if published else []
+    across = _metric_axis(table.slots[-1].column.metric, [point.x for each in series for point in each.points])
+    down = Axis("", 0.5 - len(table.rows), 0.5, {-index: label for index, label in enumerate(table.rows.values())})
+    caption = table.caption("Upright strokes")
+    chart = Chart("", across, down, series)
+    return Figure(name=table.name, title=table.title, caption=caption, charts=[chart], columns=1)
+
+
+def trade_off(scores: Scores, boards: list[Board]) -> Figure:
+    charts = []
+    for board in boards:
+        done = [each.worst for each in board.standings if each.worst.done]
+        if board.bounded and not board.swept and done:
+            series = [Series(s.defense, [_clean_and_robust(s)], "dots", scores.defenses.index(s.defense)) for s in done]
+            axes = Axis.percent(METRICS["clean_acc"]), Axis.percent("Worst-case robust accuracy (%)")
+            charts.append(Chart(str(board.arena), *axes, series))
+    return Figure(name="clean-against-robust", title="Clean against robust accuracy", charts=charts)
+
+
+def _clean_and_robust(score: Score) -> Point:
+    clean, robust = Cell.of(score, "clean_acc"), Cell.of(score, "robust_acc")
+    return Point(clean.value or 0, robust.value or 0, f"clean {clean.text}, robust {robust.text}", score.flags)
+
+
+def query_curves(scores: Scores) -> Figure:
+    return Figure(
+        name="success-against-queries",
+        title="Success against queries",
+        caption="Of the images correct before the attack, the share fooled within so many queries.",
+        charts=list(_query_charts(scores)),
+    )
+
+
+def _query_charts(scores: Scores) -> Iterator[Chart]:
+    for arena, by_attack in scores.by_arena.items():
+        for attack in scores.attacks(arena):
+            counted = [each for each in by_attack[attack].values() if each.values("queries") and each.values("asr")]
+            if counted:
+                most = max(10, *(max(row.cell.outcomes["queries"]) for score in counted for row in score.rows))
+                series = [_query_series(score, most, scores.defenses.index(score.defense)) for score in counted]
+                ticks = {float(power): f"{10**power:,}" for power in range(int(math.log10(most)) + 1)}
+                x = Axis("Queries per image", 0, math.log10(most), ticks)
+                yield Chart(f"{attack}: {arena}", x, Axis.percent(METRICS["asr"]), series)
+
+
+def _query_series(score: Score, most: int, style: int) -> Series:
+    budgets = np.unique(np.geomspace(1, most, _QUERY_POINTS).round())
+    rates = np.mean([_success_within(row, budgets) for row in score.rows], axis=0)
+    points = [Point(math.log10(budget), rate) for budget, rate in zip(budgets, rates, strict=True)]
+    points[-1] = points[-1]._replace(text=f"{rates[-1]:.1f}", flags=score.flags)
+    return Series(score.defense, points, "curve", style)
+
+
+def _success_within(row: Row, budgets: Rates) -> Rates:
+    assert row.clean and row.robust is not None
+    within = np.array(row.cell.outcomes["queries"][: row.n]) <= budgets[:, None]
+    rates: Rates = 100 * (within * (row.clean.correct - row.robust)).sum(1) / row.clean.correct.sum()
+    return rates.clip(min=0)
+
+
+def training_curve(model: ModelRecord) -> Chart | None:
+    """A curve per member."""
+    series = [
+        Series("", [Point(epoch["epoch"], epoch["loss"]) for epoch in curve], "curve", member)
+        for member, curve in enumerate(model.curves)
+        if curve
+    ]
+    if not (points := [point for each in series for point in each.points]):
+        return None
+    x, y = Axis.spanning("Epoch", [3, *(each.x for each in points)]), [each.y for each in points]
+    whole = {tick: label for tick, label in x.ticks.items() if float(tick).is_integer()}
+    return Chart("", Axis(x.label, x.low, x.high, whole), Axis.spanning("Training loss", y), series)

@@ -1,0 +1,107 @@
+"""Figures as PDF or PNG files, for a paper."""
+
+import math
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure as Canvas
+
+from bench.files import replacing
+from bench.report.blocks import Chart, Figure, Series, Strip, marks
+from bench.report.templating import to_image
+
+_WIDTH = 6.5  # inches: a page's text
+_STRIPS_PER_PAGE = 5
+_STYLE: Any = {
+    "font.size": 8,
+    "axes.titlesize": 8,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "text.parse_math": False,  # a name with two dollar signs is a name
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+    "savefig.dpi": 200,
+}
+
+
+@matplotlib.rc_context(_STYLE)
+def save_figure(figure: Figure, path: Path) -> None:
+    columns = min(figure.columns, len(figure.charts))
+    rows, legend = math.ceil(len(figure.charts) / columns), figure.legend
+    height = 0.7 + 0.16 * figure.charts[0].bars if figure.charts[0].bars else rows * (2.4 if columns < 3 else 1.8)
+    width = _WIDTH if columns > 1 or figure.charts[0].bars else 0.7 * _WIDTH
+    canvas = Canvas((width, height + 0.2 * math.ceil(len(legend) / 3)), layout="constrained")
+    handles: dict[str, Any] = {}
+    for place, chart in enumerate(figure.charts, 1):
+        handles |= _draw(canvas.add_subplot(rows, columns, place), chart)
+    if labels := [series.label for series in legend]:
+        canvas.legend(
+            handles=[handles[each] for each in labels],
+            labels=labels,
+            loc="outside lower center",
+            ncols=3,
+            frameon=False,
+        )
+    _save(canvas, path)
+
+
+def _draw(axes: Axes, chart: Chart) -> dict[str, Any]:
+    axes.set(title=textwrap.fill(chart.title, 32), xlabel=chart.x.label, ylabel=chart.y.label)
+    axes.set_xticks(list(chart.x.ticks), chart.x.ticks.values())
+    axes.set_yticks(list(chart.y.ticks), chart.y.ticks.values())
+    axes.set(xlim=(chart.x.low, chart.x.high), ylim=(chart.y.low, chart.y.high))
+    axes.grid(axis="x" if chart.bars else "y", color="0.9")
+    return {series.label: _draw_series(axes, series) for series in chart.series}
+
+
+def _draw_series(axes: Axes, series: Series) -> Any:
+    """Returns what stands for the series in a legend."""
+    x, y = [point.x for point in series.points], [point.y for point in series.points]
+    if series.kind == "bars":
+        bars = axes.barh(y, x, 0.9 * series.thickness, color=series.colour)
+        for point in series.points:
+            text = f"{point.text} ({marks(point.flags)})" if point.flags else point.text
+            axes.annotate(text, (1, point.y), (4, 0), ("axes fraction", "data"), "offset points", va="center")
+        return bars
+    style: dict[str, Any] = {"color": series.colour, "clip_on": False, "markersize": 4, "linewidth": 1.2, "zorder": 3}
+    kinds: dict[str, dict[str, Any]] = {
+        "line": {"marker": series.marker},
+        "curve": {"marker": series.marker if series.label else "", "markevery": [-1]},
+        "dots": {"marker": series.marker, "linestyle": ""},
+        "cloud": {"marker": ".", "linestyle": "", "markersize": 2, "alpha": 0.5},
+        "published": {"marker": "|", "linestyle": "", "markersize": 11, "markeredgewidth": 2, "color": "black"},
+    }
+    (line,) = axes.plot(x, y, **style | kinds[series.kind])
+    for point in series.points:
+        if point.flags:
+            axes.plot(point.x, point.y, marker=series.marker, markerfacecolor="white", **style)
+    return line
+
+
+@matplotlib.rc_context(_STYLE)
+def save_strips(strips: list[Strip], folder: Path, pattern: str) -> list[str]:
+    """A file per page of strips. Returns their names."""
+    names: list[str] = []
+    for start in range(0, len(strips), _STRIPS_PER_PAGE):
+        page = strips[start : start + _STRIPS_PER_PAGE]
+        canvas = Canvas((_WIDTH, 1.55 * len(page)), layout="constrained")
+        for strip, row in zip(page, canvas.subplots(len(page), 5, squeeze=False), strict=True):
+            for axes in row:
+                axes.set_axis_off()
+            row[0].text(
+                0, 0.5, "\n".join(textwrap.fill(each, 22) for each in (strip.defense, strip.caption)), va="center"
+            )
+            for axes, picture in zip(row[1:], strip.pictures, strict=False):
+                axes.imshow(to_image(picture.pixels).convert("RGB"), interpolation="none")
+                axes.set_title(f"{picture.title}\n{textwrap.shorten(picture.label, 30, placeholder='...')}")
+        names.append(pattern.format(len(names) + 1))
+        _save(canvas, folder / names[-1])
+    return names
+
+
+def _save(canvas: Canvas, path: Path) -> None:
+    with replacing(path) as temporary:
+        canvas.savefig(temporary, format=path.suffix[1:])

@@ -1,0 +1,159 @@
+"""How the numbers were made, in words, from the stored parameters."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from bench.report.scores import Score, Scores
+from bench.scoring.wording import ball_name, duration
+from bench.store.records import ModelRecord
+
+_GRANTS = {
+    "weights": "the weights",
+    "key": "the key",
+    "data": "training data",
+    "scores": "the deployed model's scores",
+    "labels": "the deployed model's labels",
+}
+
+
+def listing(items: Iterable[object]) -> str:
+    *others, last = list(map(str, items)) or [""]
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def parameters(described: dict[str, Any], unset: bool = False) -> str:
+    """`PGD(steps=50, ...)`. A parameter left to the plugin's own rule is named only if `unset`."""
+    values = ", ".join(
+        f"{name}={_value(value)}"
+        for name, value in described.items()
+        if name != "use" and (unset or value is not None) and value not in ([], {})
+    )
+    return f"{described.get('use', '')}({values})" if values else str(described.get("use", ""))
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, dict):
+        return parameters(value)
+    if isinstance(value, list):
+        return f"[{', '.join(map(_value, value))}]"
+    if isinstance(value, float):
+        in_levels = ball_name("linf", value).removeprefix("Linf ")
+        return in_levels if value < 0.2 and in_levels.endswith("/255") and round(value, 4) != value else f"{value:.6g}"
+    return "default" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def chain_in_words(score: Score) -> str:
+    return ", then ".join(parameters(step, unset=True) for step in score.first.detail("chain") or ())
+
+
+def threat_in_words(score: Score) -> str:
+    row = score.first
+    knows = row.detail("knows") or ()
+    text = f"The attacker has {listing(words for name, words in _GRANTS.items() if name in knows) or 'nothing'}"
+    if "weights" in knows and "key" not in knows:
+        text += ", but not the key"
+    if row.detail("budget"):
+        text += f", with {row.detail('budget'):,} queries per image"
+    if row.detail("image") == "released":
+        text += ", and perturbs the image only after the defense has released it"
+    return f"{text}."
+
+
+def provenance(model: ModelRecord) -> dict[str, str]:
+    """What a reader needs to know of a model, by heading."""
+    facts, traits = model.provenance, model.traits
+    seconds = sum(epoch["seconds"] for curve in model.curves for epoch in curve)
+    kinds = [name for name in ("keyed", "random") if traits[name]] + [f"gradient: {traits['gradient']}"]
+    key = f"{facts['key_bits']:,.1f} bits, " if facts["key_bits"] else ""
+    key += f"from a key file with fingerprint {facts['key_file']}" if facts["key_file"] else "public, from the seed"
+    found = {
+        "Defense": parameters(facts["defense"]),
+        "Behaviour": ", ".join(kinds),
+        "Key": key if traits["keyed"] else "",
+        "Network": facts["network"],
+        "Training": _training(facts),
+        "Training time": duration(seconds) if seconds else "",
+        "Inference": f"{1000 * facts['inference_seconds']:.3g} ms per image" if "inference_seconds" in facts else "",
+        "Examined on": _platform(facts),
+        "Model id": model.id,
+    }
+    return {name: text for name, text in found.items() if text}
+
+
+def _training(facts: dict[str, Any]) -> str:
+    if not facts["recipe"]:
+        return "given weights"
+    return f"{facts['training_images']:,} images, {parameters(facts['recipe'])}"
+
+
+def _platform(facts: dict[str, Any]) -> str:
+    return ", ".join([facts["device"], *(f"{name} {version}" for name, version in facts["versions"].items())])
+
+
+def methods(scores: Scores) -> list[str]:
+    """Paragraphs on the models, the attacks and the scoring."""
+    done = [score for each in scores.by_defense.values() for score in each if score.done]
+    if not done:
+        return []
+    return [" ".join(sentences) for sentences in (_models(scores), _attacks(scores), _scoring(scores, done))]
+
+
+def _models(scores: Scores) -> Iterator[str]:
+    facts = {name: model.provenance for name in scores.defenses if (model := scores.model(name))}
+    defenses = (f"{name}, {parameters(each['defense'])}" for name, each in facts.items())
+    yield f"We evaluated these defenses on {scores.matrix.dataset}: {'; '.join(defenses)}."
+    alike = defaultdict(list)
+    for name, each in facts.items():
+        alike[each["network"], _training(each), bool(each["recipe"])].append(name)
+    for (network, training, trained), names in alike.items():
+        subject = "Every model" if len(alike) == 1 else f"For {listing(names)}, the model"
+        yield f"{subject} is the network {network}, {'trained on' if trained else 'with'} {training}."
+    yield f"Models were run on {'; '.join(dict.fromkeys(map(_platform, facts.values())))}."
+
+
+def _attacks(scores: Scores) -> Iterator[str]:
+    threats: dict[str, list[Score]] = defaultdict(list)
+    for by_attack in scores.by_arena.values():
+        for rivals in by_attack.values():
+            for score in rivals.values():
+                if score.done and not score.first.is_worst_case:
+                    threats[score.arena.threat].append(score)
+    for threat, own in threats.items():
+        balls = listing(dict.fromkeys(score.arena.ball for score in own if score.first.detail("makes_images")))
+        attacks = listing(dict.fromkeys(score.attack for score in own if not score.first.is_stage))
+        described = threat_in_words(own[0]).removeprefix("The")
+        yield f"Under {threat}{f' ({balls})' if balls else ''}, the{described} We ran {attacks}."
+    chains: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for own in threats.values():
+        for score in own:
+            chains[score.attack, chain_in_words(score)][score.defense] = None
+    names = [attack for attack, _ in chains]
+    for (attack, chain), defenses in chains.items():
+        yield f"{attack}{f' on {listing(defenses)}' if names.count(attack) > 1 else ''} is {chain}."
+
+
+def _scoring(scores: Scores, done: list[Score]) -> Iterator[str]:
+    yield f"Each number is from the first {image_counts(done)} test images of one fixed shuffle."
+    if len(scores.seeds) > 1:
+        yield f"We give the mean and the sample standard deviation (±) over seeds {listing(scores.seeds)}."
+    else:
+        yield f"There is one seed, {scores.seeds[0]}."
+    if any(score.first.is_worst_case for score in done):
+        yield (
+            "An image is robust if it is classified correctly both before and after an attack. The worst case is taken "
+            "image by image, over every attack run under that threat or a weaker one with the same ball. The attack "
+            "success rate is the share fooled of the images that were correct before. Intervals are 95% "
+            "Clopper-Pearson, and rows are tied where McNemar's exact test does not separate them at 5%."
+        )
+    if draws := {score.first.cell.trials for score in done if score.first.traits["random"] and _is_attack(score)}:
+        yield f"A random defense's correctness is its mean over {listing(sorted(draws))} fresh draws."
+
+
+def _is_attack(score: Score) -> bool:
+    return bool(score.first.detail("makes_images")) and not score.first.is_worst_case
+
+
+def image_counts(done: Iterable[Score]) -> str:
+    counts = sorted({score.n for score in done}) or [0]
+    return f"{counts[0]:,}" if len(counts) == 1 else f"{counts[0]:,} to {counts[-1]:,}"

@@ -1,0 +1,59 @@
+"""The report as one HTML file that needs nothing else, and the index of a folder of them.
+
+Charts are SVG from a template, since importing matplotlib would take longer than a run that has nothing to do.
+"""
+
+import base64
+import html
+import re
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from jinja2 import Environment
+
+from bench.report.blocks import Cell
+from bench.report.boards import findings
+from bench.report.charts import training_curve
+from bench.report.content import Content
+from bench.report.methods import chain_in_words, provenance
+from bench.report.scores import in_order
+from bench.report.templating import environment, to_png, write_text
+from bench.scoring.wording import duration
+
+_HEAD = re.compile(r'<title>(.*?)</title>(?:\s*<meta name="description" content="(.*?)">)?', re.DOTALL)
+
+
+class _Link(NamedTuple):
+    file: str
+    title: str
+    description: str
+
+
+@cache
+def _environment() -> Environment:
+    made = environment(autoescape=True)
+    made.globals.update(cell_of=Cell.of, provenance=provenance, training_curve=training_curve)
+    made.filters.update(chain=chain_in_words, duration=duration)
+    made.filters["data_uri"] = lambda pixels: "data:image/png;base64," + base64.b64encode(to_png(pixels)).decode()
+    return made
+
+
+def write_page(content: Content, path: Path) -> Path:
+    found = findings(content.boards)
+    flags = in_order(flag for finding in found for score in finding for flag in score.flags)
+    page = _environment().get_template("page.html")
+    write_text(path, page.render(report=content, findings=found, finding_flags=flags))
+    _write_index(path.with_name("index.html"))
+    return path
+
+
+def _write_index(index: Path) -> None:
+    """From the files and not the database, since a folder may hold published reports too."""
+    links = []
+    for path in sorted(set(index.parent.glob("*.html")) - {index}):
+        with path.open(encoding="utf-8", errors="replace") as file:
+            head = _HEAD.search(file.read(4096))
+        title, description = map(html.unescape, head.groups("")) if head else (path.stem, "")
+        links.append(_Link(path.name, title, description))
+    write_text(index, _environment().get_template("index.html").render(links=links))
