@@ -13,7 +13,6 @@ from defenses.core.defense import Defense
 from defenses.core.keys import Key
 from defenses.core.model import Classifier
 from defenses.feature_map import FeatureMap
-from defenses.feature_map import FeatureMap
 
 LOST = -1  # the score of a key that was abandoned
 _SAFETY = 3  # a margin within this many times the largest rounding error seen is computed again in float32
@@ -31,10 +30,6 @@ class KeyScorer:
         self._order = torch.arange(len(x), device=x.device)
         self._features: dict[Classifier, Tensor] = {}
         self._rounding = 0.0
-        self._features = None
-        if isinstance(defense := member.defense, FeatureMap):  # no key changes what lies ahead of the first shuffle
-            with torch.no_grad():
-                self._features = torch.cat([defense.features(self._fast.network, part) for part in x.split(view.batch)])
         if self._fast.network is not self._exact.network and not view.traits.random:
             for rows in self._order.split(view.batch):
                 self._recheck(member.key, rows, self._judge(self._fast, [member.key], rows)[1][0])
@@ -63,7 +58,6 @@ class KeyScorer:
             scores.append(int(hits.sum()) if most >= needed else LOST)
         if max(scores) >= needed:  # the next keys resemble this one, and lose soonest on its hardest images
             self._order = self._order[margins[scores.index(max(scores))].argsort(stable=True)]
-            self._features = None if self._features is None else self._features[order]
         return scores
 
     def _recheck(self, key: Key, rows: Tensor, fast_margins: Tensor) -> Tensor:

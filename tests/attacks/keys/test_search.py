@@ -14,6 +14,7 @@ from attacks.keys.state import keys_to_state
 from defenses.blockwise import Blockwise
 from defenses.core.keys import Mask, random_secret
 from defenses.ensemble import Ensemble
+from defenses.feature_map import FeatureMap
 from defenses.standard import Standard
 from tests.attacks.rigs import behind, generator, setting_of, view_for
 from tests.support import CPU, GREY, accuracy, new_model
@@ -85,6 +86,7 @@ class KeyedInside(Blockwise):
         (Blockwise(("neg",), BLOCK, balanced=False), {"algorithm": 3}, 32),
         (Blockwise(("shf", "neg", "ffx"), 2), {"algorithm": 3}, 128),
         (Blockwise(("shf",), BLOCK), {"algorithm": 3, "max_evaluations": 13}, 256),
+        (FeatureMap(("layer1",), 1, (32,)), {"algorithm": 4, "max_evaluations": 40}, 128),
         (KeyedInside(("shf",), BLOCK), {"algorithm": 4}, 128),
     ],
 )
