@@ -16,6 +16,8 @@ from defenses.core.model import Classifier
 class FastAT(Defense):
     """One signed step from a random start (Wong, Rice and Kolter 2020)."""
 
+    replayable = True
+
     eps: float = 8 / 255
     step_size: float | None = None  # 1.25 * eps if not given
 
@@ -32,6 +34,8 @@ class FastAT(Defense):
 @dataclass(frozen=True)
 class PGDAT(Defense):
     """Projected gradient descent from a random start (Madry et al. 2018)."""
+
+    replayable = True
 
     eps: float = 8 / 255
     steps: int = 10

@@ -40,6 +40,8 @@ class Codebook(KeyPart):
 class Blockwise(Defense):
     """Shuffle (SHF), invert (NEG) or encrypt (FFX) the values of every block with one key (equations 4.1 to 4.3)."""
 
+    replayable = True
+
     transforms: tuple[Literal["shf", "neg", "ffx"], ...] = ("shf",)  # applied in this order, each with its own key
     block: Block = 4
     balanced: bool = True  # masks are half ones, as in chapter 4; chapter 5's are free

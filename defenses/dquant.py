@@ -14,6 +14,8 @@ from defenses.core.keys import Key
 class DoubleQuantization(Defense):
     """Release a dithered image (equation 3.1) and quantize it again on arrival (equation 3.3)."""
 
+    replayable = True
+
     bits: int = 1
     dither: bool = True
 
@@ -46,7 +48,7 @@ def floyd_steinberg(x: Tensor, bits: int) -> Tensor:
     front_stride = skewed.stride(0)
     image = skewed.as_strided((planes, height, width), (1, 2 * front_stride + planes, front_stride))
     image.copy_(x.flatten(0, 1) * top)
-    shares_below = (x.new_tensor([3, 5, 1]) / 16).view(3, 1, 1)
+    shares_below = torch.stack([x.new_full((1, 1), sixteenths / 16) for sixteenths in (3, 5, 1)])
     for front in range(fronts):
         first, last = max(0, (front - width + 2) // 2), min(height, front // 2 + 1)
         values = skewed[front, first:last]

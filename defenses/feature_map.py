@@ -19,6 +19,8 @@ _CHANNELS_UNTIL_SIZED = 64
 class FeatureMap(Defense):
     """SHF on the output of each listed stage, with a key each. All channels of a block are shuffled together."""
 
+    replayable = True
+
     stages: tuple[str, ...] = ("stem",)
     block: Block = 2
     channels: tuple[int, ...] = ()  # of each stage's output; `sized_for` reads them off the network

@@ -15,6 +15,8 @@ from defenses.core.keys import Key, KeySpace, Permutation, permute
 class SRP(Defense):
     """One secret permutation of all the image's values: SHF with the whole image as its block."""
 
+    replayable = True
+
     def key_space(self, shape: Shape) -> KeySpace:
         return {"shf": Permutation(math.prod(shape))}
 

@@ -8,3 +8,5 @@ from defenses.core.defense import Defense
 @dataclass(frozen=True)
 class Standard(Defense):
     """An ordinary classifier, trained on plain images."""
+
+    replayable = True

@@ -20,6 +20,8 @@ class Watermark(Defense):
     Both copies are in every batch: a model that is trained on one kind after the other forgets the first.
     """
 
+    replayable = True
+
     block: Block = 4
     embed: bool = True  # false gives the unmarked baseline: an ordinary model, and a key to test it with
 

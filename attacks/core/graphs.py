@@ -6,10 +6,10 @@ from typing import Any
 from weakref import proxy
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from defenses.core.architectures import Head
+from defenses.core.architectures import is_built_in
 from defenses.core.network import Network, full_float32
 
 _SMALLEST_BATCH = 32
@@ -22,8 +22,7 @@ class GraphedForward:
     def __init__(self, network: Network, tf32: bool) -> None:
         self.network: Any = proxy(network)  # a cycle would hold GPU memory until the next collection
         self.tf32 = tf32
-        # Replay skips Python, so only the built-in networks, known to be free of side effects, are captured.
-        self.capturable = isinstance(network.body, nn.Sequential) and isinstance(network.body[-1], Head)
+        self.capturable = is_built_in(network.body)
         self.calls: Counter[tuple[torch.Size, bool]] = Counter()
         self.captures: dict[tuple[torch.Size, bool], _Capture] = {}
 

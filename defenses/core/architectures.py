@@ -122,6 +122,11 @@ def small(shape: Shape, classes: int) -> nn.Module:
     return _stages(stem, layers, Head(64, classes, grid=4))
 
 
+def is_built_in(body: nn.Module) -> bool:
+    """Such a network has no side effects in Python, and so may be replayed from a CUDA graph."""
+    return isinstance(body, nn.Sequential) and isinstance(body[-1], Head)
+
+
 ARCHITECTURES: dict[str, Callable[[Shape, int], nn.Module]] = {
     "preact-resnet18": preact_resnet18,
     "resnet18": resnet18,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from torch import Tensor
@@ -25,6 +25,10 @@ class Defense:
     An image goes through `release`, `transform` and `logits`. Images are float32 NCHW in [0, 1] and must not be
     changed in place. Draw any randomness from `rng`, which lives on the images' device.
     """
+
+    # A promise that `loss` launches the same kernels for every batch and never reads a value back, so that a GPU may
+    # replay it from a CUDA graph. It is not inherited.
+    replayable: ClassVar[bool] = False
 
     def validate(self, shape: Shape) -> None:
         """Raise ValueError, naming the fix, if images of this shape cannot be defended."""

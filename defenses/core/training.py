@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from defenses.core.augment import ResizedCrop, crop_and_flip, distort
+from defenses.core.backprop import backprop_for
 from defenses.core.images import Images
 from defenses.core.model import Classifier
 from defenses.core.network import has_fast_bfloat16
@@ -34,6 +35,7 @@ class Training:
         self.network.prefer_channels_last(example)
         self.curve: list[dict[str, float]] = []
         self.optimizer = _optimizer(self.network, self.recipe)
+        self.backprop = backprop_for(self.classifier)
 
     def run(self) -> None:
         for _ in self.epochs():
@@ -61,15 +63,15 @@ class Training:
             if group["depth"] < 1:
                 for parameter in group["params"]:
                     parameter.requires_grad_(stage.layers == "all")
+        if not start:  # a new stage may have other batches and other layers to train
+            self.backprop = backprop_for(self.classifier)
+        self.backprop.begin_epoch(rng)
         steps = self.data.batch_count(stage.batch_size)
         total = torch.zeros((), device=self.network.device)  # summed on the device, so that no step waits for it
         for step, (x, y) in enumerate(self._augmented_batches(stage, rng)):
             self._follow_schedule(stage, start + (step + 0.5) / steps)
-            loss = self.classifier.defense.loss(self.classifier, x, y, rng)
-            self.optimizer.zero_grad()
-            loss.backward()
+            total += self.backprop(x, y)
             self.optimizer.step()
-            total += loss.detach()
         return total.item() / steps
 
     def _augmented_batches(self, stage: Recipe, rng: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
