@@ -17,6 +17,7 @@ from attacks.keys.bypass import Bypass
 from attacks.keys.gradient import KeyGradient
 from attacks.model.bpda import BPDA
 from attacks.model.eot import EOT
+from attacks.model.reverse import ReverseGenerator, ReversePassport
 from attacks.model.substitute import Substitute
 from attacks.model.temper import Temper
 from attacks.query.noise import UniformNoise
@@ -54,7 +55,7 @@ class Auto(Suite):
         grants = threat.grants(setting.traits.keyed)
         unmask = self._unmasking(setting)
         chains: dict[str, Chain] = {"noise": (UniformNoise(),)}
-        if "key" in grants:
+        if "key" in grants or setting.runs_without_key:
             chains |= self._with_gradients(unmask, setting, threat)
         else:
             chains |= self._without_key(unmask, setting, threat)
@@ -103,7 +104,13 @@ class Auto(Suite):
     def _without_key(self, unmask: Chain, setting: Setting, threat: Threat) -> dict[str, Chain]:
         effort = {"steps": self.recovery_steps, "images": self.recovery_images}
         chains: dict[str, Chain] = {"guessed-key": (*unmask, self._transferring(threat))}
-        for name, recovery in {"key-gradient": KeyGradient(**effort), "bypass": Bypass(**effort)}.items():
+        recoveries = {
+            "key-gradient": KeyGradient(**effort),
+            "bypass": Bypass(**effort),
+            "reverse-passport": ReversePassport(**effort),
+            "reverse-generator": ReverseGenerator(**effort),
+        }
+        for name, recovery in recoveries.items():
             chains[name] = (recovery, *unmask, self._transferring(threat))
             if name == "key-gradient":  # if the key is the true one, all that works with the key works now
                 followers = self._with_gradients((recovery, *unmask), setting, threat)

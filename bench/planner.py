@@ -247,7 +247,9 @@ def _chain_details(chain: Chain, setting: Setting, threat: Threat) -> dict[str, 
     return {
         "chain": [describe(step) | describe(getattr(step, "resolved", dict)()) for step in chain],
         "family": "gradient" if "weights" in needed else "black-box" if needed else "control",
-        "guesses_key": setting.traits.keyed and "key" not in grants_used(chain, setting, threat),
+        "guesses_key": setting.traits.keyed
+        and not setting.runs_without_key
+        and "key" not in grants_used(chain, setting, threat),
         "minimum_norm": getattr(last, "minimum_norm", False),
         "targeted": getattr(last, "targeted", False),
         "steps": getattr(last, "steps", None),

@@ -128,7 +128,7 @@ def _labels(suspect: Suspect, images: Tensor) -> NDArray[Any]:
         raise InputError(f"the suspect raised {type(error).__name__}: {error}") from error
     if answers.ndim not in (1, 2) or len(answers) != len(images):
         raise InputError(
-            f"the suspect must return a label or a row of scores per image; for {len(images)} it returned {answers.shape}"
+            f"the suspect must return a label or a row of scores per image; {len(images)} images gave {answers.shape}"
         )
     if answers.dtype.kind == "f" and np.isnan(answers).any():
         raise InputError("the suspect returned NaN")

@@ -31,6 +31,11 @@ class Setting:
     classes: int
     traits: Traits
 
+    @property
+    def runs_without_key(self) -> bool:
+        """The key only marks the model, so whoever has the weights has all that is deployed."""
+        return self.defense.keyed_form() is not self.defense
+
 
 @dataclass(frozen=True, kw_only=True)
 class View(Setting):

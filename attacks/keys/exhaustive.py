@@ -12,7 +12,7 @@ from attacks.core.threat import Grant, Threat
 from attacks.core.view import Setting, View
 from attacks.keys.scoring import KeyScorer
 from attacks.keys.search import searchable
-from attacks.keys.state import keys_to_state, with_state_keys
+from attacks.keys.state import NO_KEY_TO_FIND, keys_to_state, with_state_keys
 from defenses.core.keys import Key, Mask, Permutation, count_keys, random_secret
 from defenses.core.model import Classifier
 
@@ -32,6 +32,8 @@ class ExhaustiveSearch(Prepare):
         return ("weights", "data")
 
     def unsupported(self, setting: Setting, threat: Threat) -> str | None:
+        if setting.runs_without_key:
+            return NO_KEY_TO_FIND
         for member in setting.defense.members():
             keys = count_keys(member.key_space(setting.shape))
             if keys > self.max_keys:
@@ -41,7 +43,7 @@ class ExhaustiveSearch(Prepare):
         return None
 
     def fit(self, view: View, rng: torch.Generator) -> State:
-        guess = view.model.keyed_form().with_secret(random_secret(rng), view.shape)  # the view may hold the true key
+        guess = view.model.with_secret(random_secret(rng), view.shape)  # the view may hold the true key
         x, y = view.data.take(0, self.images, view.device)
         keys = [_best_key(view, member, KeyScorer(view, member, x, y, rng)) for member in guess.members]
         return keys_to_state(guess.with_keys(keys))

@@ -11,6 +11,7 @@ from torch.nn import functional
 from attacks.core.steps import Prepare
 from attacks.core.threat import Grant, Threat
 from attacks.core.view import Setting, View
+from attacks.keys.state import NO_KEY_TO_FIND
 from attacks.model.bpda import ThroughRounding
 from defenses.core.augment import crop_and_flip
 from defenses.core.model import Classifier, Model
@@ -40,6 +41,8 @@ class Recovery(Prepare):
         return ("weights", "data")
 
     def unsupported(self, setting: Setting, threat: Threat) -> str | None:
+        if setting.runs_without_key:
+            return NO_KEY_TO_FIND
         return None if setting.traits.keyed else "the defense has no key"
 
     def descend(

@@ -16,7 +16,7 @@ from attacks.core.steps import Prepare, State
 from attacks.core.threat import Grant, Threat
 from attacks.core.view import Setting, View
 from attacks.keys.scoring import KeyScorer
-from attacks.keys.state import keys_to_state, with_state_keys
+from attacks.keys.state import NO_KEY_TO_FIND, keys_to_state, with_state_keys
 from defenses.core.defense import Defense, Shape
 from defenses.core.keys import Key, Mask, Permutation, random_secret
 
@@ -66,12 +66,14 @@ class KeySearch(Prepare):
         return ("weights", "data")
 
     def unsupported(self, setting: Setting, threat: Threat) -> str | None:
+        if setting.runs_without_key:
+            return NO_KEY_TO_FIND
         if any(searchable(member, setting.shape) for member in setting.defense.members()):
             return None
         return "searches permutations and masks, and the defense has no such key"
 
     def fit(self, view: View, rng: torch.Generator) -> State:
-        guess = view.model.keyed_form().with_secret(random_secret(rng), view.shape)  # the view may hold the true key
+        guess = view.model.with_secret(random_secret(rng), view.shape)  # the view may hold the true key
         x, y = view.data.take(0, self.images, view.device)
         keys = []
         for member in guess.members:

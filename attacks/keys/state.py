@@ -5,6 +5,8 @@ import torch
 from attacks.core.steps import State
 from defenses.core.model import Model
 
+NO_KEY_TO_FIND = "looks for the key that unlocks the model, and a watermarked model runs without; try forge-watermark"
+
 
 def keys_to_state(model: Model) -> State:
     """Every part of every member's key, named `member.part`. Copies, since safetensors refuses shared memory."""
