@@ -1,17 +1,20 @@
 """Building the network that a registry entry names."""
 
+import copy
 import inspect
+from functools import lru_cache
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from bench.datasets.base import Dataset
-from bench.errors import InputError
 from bench.identity import source_digest
 from bench.models.checkpoint_files import load_weights
-from bench.models.spec import TIMM, NetworkSpec, Normalization
+from bench.models.modules import plain
+from bench.models.spec import PRETRAINED, TIMM, NetworkSpec, Normalization
 from defenses.core.architectures import ARCHITECTURES
 from defenses.core.defense import Defense
 from defenses.core.network import Network
@@ -34,20 +37,31 @@ def build_network(
     spec: NetworkSpec,
     dataset: Dataset,
     defense: Defense,
-    checkpoint: Path | None = None,
+    checkpoint: Path | str | None = None,
     entry: str | None = None,
     pretrained: bool = True,
 ) -> Network:
     """A frozen network on the CPU. Turn `pretrained` off where other weights will replace the published ones."""
     of_dataset = Normalization(dataset.mean, dataset.std)
-    body, usual = _body(spec, dataset, of_dataset, pretrained and spec.pretrained and not checkpoint)
+    if spec.network in ARCHITECTURES:
+        body, usual = ARCHITECTURES[spec.network](dataset.shape, len(dataset.classes)), of_dataset
+    elif spec.network.startswith(TIMM):
+        body = _timm_body(spec, dataset, checkpoint == PRETRAINED, pretrained and spec.pretrained and not checkpoint)
+        published: Any = body.pretrained_cfg
+        usual = (
+            Normalization(published["mean"], published["std"])
+            if dataset.shape[0] == len(published["mean"])
+            else of_dataset
+        )
+    else:
+        body, usual = _users_body(spec, dataset), _NONE
     chosen = spec.normalize or usual
     if not isinstance(chosen, Normalization):
         chosen = {"none": _NONE, "dataset": of_dataset, "stored": usual}[chosen]
     if len(chosen.mean) not in (1, dataset.shape[0]):
         raise spec.place.error(f"normalize has {len(chosen.mean)} channels, and the images have {dataset.shape[0]}")
     network = defense.adapt(Network(body, chosen.mean, chosen.std), dataset.shape)
-    if checkpoint:
+    if isinstance(checkpoint, Path):
         load_weights(network if spec.normalize == "stored" else network.body, checkpoint, entry)
     return network.float().cpu().freeze()
 
@@ -66,14 +80,7 @@ def check_fit(network: Network, spec: NetworkSpec, dataset: Dataset) -> None:
         raise spec.place.error(f"{spec.network} has {found} outputs, and the data set has {classes} classes")
 
 
-def _body(
-    spec: NetworkSpec, dataset: Dataset, of_dataset: Normalization, pretrained: bool
-) -> tuple[nn.Module, Normalization]:
-    """The module, and the normalisation that it gets unless the entry names another."""
-    if spec.network in ARCHITECTURES:
-        return ARCHITECTURES[spec.network](dataset.shape, len(dataset.classes)), of_dataset
-    if spec.network.startswith(TIMM):
-        return _timm_body(spec, dataset, of_dataset, pretrained)
+def _users_body(spec: NetworkSpec, dataset: Dataset) -> nn.Module:
     make = spec.factory()
     offered = {"shape": dataset.shape, "classes": len(dataset.classes)}
     try:
@@ -82,18 +89,30 @@ def _body(
         raise spec.place.error(f"{spec.network} raised {type(error).__name__}: {error}") from None
     if not isinstance(body, nn.Module):
         raise spec.place.error(f"{spec.network} must return a torch.nn.Module, not {type(body).__name__}")
-    return body, _NONE
+    return plain(body)
 
 
-def _timm_body(
-    spec: NetworkSpec, dataset: Dataset, of_dataset: Normalization, pretrained: bool
-) -> tuple[nn.Module, Normalization]:
+def _timm_body(spec: NetworkSpec, dataset: Dataset, as_published: bool, pretrained: bool) -> nn.Module:
     import timm  # takes seconds
 
-    name, channels = spec.network.removeprefix(TIMM), dataset.shape[0]
+    name, channels, classes = spec.network.removeprefix(TIMM), dataset.shape[0], len(dataset.classes)
     try:
-        body = timm.create_model(name, pretrained, num_classes=len(dataset.classes), in_chans=channels)
-    except (RuntimeError, OSError) as error:
-        raise InputError(f"timm could not make {name}: {error}") from None
-    published = timm.data.resolve_model_data_config(body)  # type: ignore[attr-defined,no-untyped-call]
-    return body, Normalization(published["mean"], published["std"]) if channels == 3 else of_dataset
+        if not as_published:
+            return timm.create_model(name, pretrained, num_classes=classes, in_chans=channels)
+        body = copy.deepcopy(_published(name, channels))
+    except (RuntimeError, OSError, ValueError) as error:
+        raise spec.place.error(f"timm could not make {name}: {error}") from None
+    if body.num_classes != classes:  # asked for another number, timm would put in a random last layer
+        raise spec.place.error(
+            f"the published {name} has {body.num_classes} classes, and the data set has {classes}; give a folder of "
+            "ImageNet's images `classes: imagenet`, or remove `checkpoint` and name a `recipe` to fine-tune it"
+        )
+    return body
+
+
+@lru_cache(maxsize=2)
+def _published(name: str, channels: int) -> nn.Module:
+    """Kept, since a run builds its network for every plan and job, and each load asks the hub for news."""
+    import timm
+
+    return timm.create_model(name, pretrained=True, in_chans=channels)

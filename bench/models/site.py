@@ -140,6 +140,6 @@ class Site:
         dataset, entry = self.dataset(spec), spec.origin.entry
         with seeded(torch.device("cpu"), "given weights"):
             return [
-                build_network(spec.network, dataset, member, path if isinstance(path, Path) else None, entry)
+                build_network(spec.network, dataset, member, path, entry)
                 for member, path in zip(spec.defense.instance.members(), spec.origin.checkpoints, strict=False)
             ]

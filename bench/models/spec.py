@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from bench.datasets.base import Source
 from bench.errors import unknown
@@ -16,6 +16,8 @@ from defenses.core.defense import Defense
 from defenses.core.recipe import Recipe
 
 TIMM = "timm/"
+PRETRAINED: Final = "pretrained"  # as a `checkpoint`: the network comes with its weights
+SHORT_NAMES = {"resnet34": "timm/resnet34.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,12 @@ class NetworkSpec:
         if "network" not in entry:
             raise place.error("neither the defense nor its recipe names a `network`")
         spec = replace(fill(cls, entry), place=entry.at("network"))
-        if ":" in spec.network:
+        spec = replace(spec, network=SHORT_NAMES.get(spec.network, spec.network))
+        if spec.network not in ARCHITECTURES and not spec.network.startswith(TIMM):
+            if ":" not in spec.network:
+                known = [*ARCHITECTURES, *SHORT_NAMES, "timm/NAME", "./file.py:make"]
+                raise spec.place.error(unknown("network", spec.network, known))
             spec.factory()
-        elif spec.network not in ARCHITECTURES and not spec.network.startswith(TIMM):
-            raise spec.place.error(unknown("network", spec.network, [*ARCHITECTURES, "timm/NAME", "./file.py:make"]))
         if given_weights and spec.network in ARCHITECTURES and spec.normalize is None:
             raise place.error(
                 "say how the checkpoint's inputs were normalised: `normalize: {mean: [...], std: [...]}`, "
@@ -93,6 +97,17 @@ class ModelSpec:
     recipe: Recipe | None
     origin: Origin
     seed: int = 0
+
+    def __post_init__(self) -> None:
+        """Random weights that pass for published ones would be scored without complaint."""
+        network = self.network
+        if PRETRAINED in self.origin.checkpoints and network.network in ARCHITECTURES:
+            raise network.place.error(
+                f"`checkpoint: pretrained` needs published weights, and {network.network} has none; "
+                f"set the defense's `network` to {', '.join(SHORT_NAMES)} or timm/NAME"
+            )
+        if PRETRAINED in self.origin.checkpoints and not network.pretrained:
+            raise network.place.error("`checkpoint: pretrained` contradicts `pretrained: false`; remove one")
 
     @property
     def secret(self) -> bytes:
