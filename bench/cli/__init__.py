@@ -40,6 +40,8 @@ for _command in (
     reading.report,
     reading.export,
     plugins.list_entries,
+    plugins.new,
+    plugins.check,
     plugins.keygen,
     verifying.verify,
 ):
