@@ -84,6 +84,11 @@ class Grid(Block):
         return in_order(flag for row in self.rows for cell in row for flag in cell.flags)
 
     @property
+    def compared(self) -> list[bool]:
+        """For each column, whether it holds a published value."""
+        return [any(cell.published for cell in column) for column in zip(*self.rows, strict=True)]
+
+    @property
     def groups(self) -> list[tuple[str, int]]:
         """The upper headings and their widths, if there are any."""
         groups = [(group, len(list(span))) for group, span in groupby(each.group for each in self.headings)]

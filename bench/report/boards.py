@@ -30,24 +30,15 @@ class Standing:
     """A board's row."""
 
     worst: Score
-    attacks: dict[str, Score]  # its own in this threat, stages included
-    borrowed: list[Score]  # those of weaker threats, which count towards its worst case
+    attacks: dict[str, Score]  # its own in this threat
+    evidence: list[Score]  # those, each suite followed by its stages; then weaker threats' that count here too
     rank: int | None
     tied_with: list[str]
 
     @property
-    def evidence(self) -> list[Score]:
-        """Every attack behind the worst case, with a suite ahead of its stages."""
-        own = [score for score in self.attacks.values() if not score.first.is_stage]
-        stages = [score for score in self.attacks.values() if score.first.is_stage]
-        return [
-            *(
-                each
-                for score in own
-                for each in (score, *(s for s in stages if s.first.detail("stage_of") == score.attack))
-            ),
-            *self.borrowed,
-        ]
+    def flags(self) -> tuple[str, ...]:
+        """Those on any of its numbers."""
+        return in_order(flag for score in (self.worst, *self.evidence) for flag in score.flags)
 
     @property
     def place(self) -> str:
@@ -83,9 +74,7 @@ class Board:
 
     @property
     def flags(self) -> tuple[str, ...]:
-        return in_order(
-            flag for each in self.standings for score in (each.worst, *each.evidence) for flag in score.flags
-        )
+        return in_order(flag for standing in self.standings for flag in standing.flags)
 
     def grid(self) -> Grid:
         """The board as a plain table, for a paper."""
@@ -130,27 +119,22 @@ def _board(scores: Scores, arena: Arena) -> Board:
         worst.sort(key=lambda score: (not score.ranked, not score.done, -(score.mean("robust_acc") or 0)))
     ranked = [score for score in worst if score.ranked]
     wins = {(one, other) for one in ranked for other in ranked if one is not other and beats(one.robust, other.robust)}
-    standings = [
-        Standing(
-            worst=score,
-            attacks={
-                name: rivals[score.defense]
-                for name, rivals in by_attack.items()
-                if name != WORST_CASE and score.defense in rivals and rivals[score.defense].first.detail("makes_images")
-            },
-            borrowed=[
-                scores.of(part) for part in score.first.parts if part.entry.threat != arena.threat and not part.is_stage
-            ],
-            rank=1 + sum((other, score) in wins for other in ranked) if score.ranked else None,
-            tied_with=[
-                other.defense
-                for other in ranked
-                if score.ranked and other is not score and not wins & {(score, other), (other, score)}
-            ],
-        )
-        for score in worst
-    ]
     attacks = scores.attacks(arena)
+    standings = []
+    for score in worst:
+        own = {name: by_attack[name][score.defense] for name in attacks if score.defense in by_attack[name]}
+        rows = [row for each in own.values() for row in (each.first, *each.first.parts)]
+        rows += [part for part in score.first.parts if part.entry.threat != arena.threat and not part.is_stage]
+        rivals = [other for other in ranked if other is not score] if score.ranked else []
+        standings.append(
+            Standing(
+                worst=score,
+                attacks=own,
+                evidence=list(map(scores.of, rows)),
+                rank=1 + sum((other, score) in wins for other in rivals) if score.ranked else None,
+                tied_with=[other.defense for other in rivals if not wins & {(score, other), (other, score)}],
+            )
+        )
     suites = [name for name in attacks if any(score.first.detail("suite") for score in by_attack[name].values())]
     return Board(
         arena=arena,
@@ -202,7 +186,7 @@ def findings(listed: list[Board]) -> list[Finding]:
 
 
 def _finding(standing: Standing) -> Finding | None:
-    attacks = [score for score in standing.attacks.values() if score.done and not score.first.is_stage]
+    attacks = [score for score in standing.attacks.values() if score.done]
     if not attacks:
         return None
     strongest = min(attacks, key=lambda score: score.robust.mean())

@@ -75,14 +75,15 @@ def bars(table: Table) -> Figure:
         points = []
         for index, row in enumerate(table.rows):
             y, cell = 0.4 - index - (style + 0.5) * thickness, table.cell(row, slot)
-            points.append(Point(cell.value or 0 if _drawable(cell) else 0, y, cell.text, cell.flags))
+            text = f"{cell.text} [{cell.published}]" if cell.published else cell.text
+            points.append(Point(cell.value or 0 if _drawable(cell) else 0, y, text, cell.flags))
             if (value := table.published(row, slot)) is not None:
                 published.append(Point(value, y, cell.published))
         series.append(Series(str(slot), points, "bars", style, thickness))
     series += [Series("published", published, "published")] if published else []
     across = _metric_axis(table.slots[-1].column.metric, [point.x for each in series for point in each.points])
     down = Axis("", 0.5 - len(table.rows), 0.5, {-index: label for index, label in enumerate(table.rows.values())})
-    caption = table.caption("Upright strokes")
+    caption = table.caption("Upright strokes and numbers in brackets")
     chart = Chart("", across, down, series)
     return Figure(name=table.name, title=table.title, caption=caption, charts=[chart], columns=1)
 

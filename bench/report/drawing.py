@@ -13,7 +13,7 @@ from bench.files import replacing
 from bench.report.blocks import Chart, Figure, Series, Strip, marks
 from bench.report.templating import to_image
 
-_WIDTH = 6.5  # inches: a page's text
+_WIDTH, _HEIGHT = 6.5, 7.5  # inches: a page's text, less a caption
 _STRIPS_PER_PAGE = 5
 _STYLE: Any = {
     "font.size": 8,
@@ -33,7 +33,7 @@ def save_figure(figure: Figure, path: Path) -> None:
     rows, legend = math.ceil(len(figure.charts) / columns), figure.legend
     height = 0.7 + 0.16 * figure.charts[0].bars if figure.charts[0].bars else rows * (2.4 if columns < 3 else 1.8)
     width = _WIDTH if columns > 1 or figure.charts[0].bars else 0.7 * _WIDTH
-    canvas = Canvas((width, height + 0.2 * math.ceil(len(legend) / 3)), layout="constrained")
+    canvas = Canvas((width, min(_HEIGHT, height + 0.2 * math.ceil(len(legend) / 3))), layout="constrained")
     handles: dict[str, Any] = {}
     for place, chart in enumerate(figure.charts, 1):
         handles |= _draw(canvas.add_subplot(rows, columns, place), chart)
@@ -87,7 +87,7 @@ def save_strips(strips: list[Strip], folder: Path, pattern: str) -> list[str]:
     names: list[str] = []
     for start in range(0, len(strips), _STRIPS_PER_PAGE):
         page = strips[start : start + _STRIPS_PER_PAGE]
-        canvas = Canvas((_WIDTH, 1.55 * len(page)), layout="constrained")
+        canvas = Canvas((_WIDTH, _HEIGHT * len(page) / _STRIPS_PER_PAGE), layout="constrained")
         for strip, row in zip(page, canvas.subplots(len(page), 5, squeeze=False), strict=True):
             for axes in row:
                 axes.set_axis_off()

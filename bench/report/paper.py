@@ -16,7 +16,7 @@ _PIXELS = "images-"  # starts the name of every file that is drawn from the data
 _GREEK = "alpha beta gamma delta epsilon zeta eta theta kappa mu nu xi pi rho sigma tau phi chi psi omega"
 _LATEX = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
-    **{sign: f"{{{sign}}}" for sign in "[]*"},  # at the start of a table's row these would be options of \\
+    **{sign: f"{{{sign}}}" for sign in "[]*"},  # at the start of a table's row these would be read as options
     **{unicodedata.lookup(f"greek small letter {name}"): f"$\\{name}$" for name in _GREEK.split()},
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -53,7 +53,7 @@ def latex_text(value: object) -> str:
 
 def markdown_text(value: object) -> str:
     text = re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", " ".join(str(value).split()))
-    return re.sub(r"^([-+])(?= )|(?<=^\d)([.)])(?= )", r"\\\g<0>", text)  # these would start a list
+    return re.sub(r"^(\d*)([-+.)])(?=[- ])", r"\1\\\2", text)  # these would start a list or a rule
 
 
 class _Format(NamedTuple):

@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+from scipy.stats import binomtest
+
+from bench.report.boards import beats
+from bench.scoring.flags import FLAGS
+from tests.bench.report.lab import EPS, first, texts
+
+
+def standings(page, board=0):
+    return {row.cells[1]: row.cells for row in page.all("details", "board")[board].all("tr", "standing")}
+
+
+def exact_interval(hits, of=100):
+    low, high = binomtest(hits, of).proportion_ci(method="exact")
+    return f"{100 * low:.1f}\N{EN DASH}{100 * high:.1f}"
+
+
+def test_a_row_shows_the_known_numbers(known):
+    rows = standings(known.page())
+    worst = f"50.0 {exact_interval(50)}"
+    assert rows["best"] == ["1=", "best", "80.0", worst, "60.0", "50.0", "two", "no flags", "100", "6.0 s"]
+
+
+def test_two_attacks_that_fool_opposite_halves_leave_nothing(known):
+    assert standings(known.page())["halves"][:6] == ["3", "halves", "80.0", f"0.0 {exact_interval(0)}", "40.0", "40.0"]
+
+
+def test_rows_without_a_sound_number_come_last_and_say_why(known):
+    rows = standings(known.page())
+    assert list(rows) == ["best", "close", "halves", "crashed", "waiting", "exempt"]
+    assert rows["crashed"][0] == "\N{EN DASH}"
+    assert rows["crashed"][5:8] == ["failed", "one", "unranked attack-failed"]
+    assert rows["waiting"][2:6] == ["not run"] * 4
+    assert rows["exempt"][2:6] == ["n/a"] * 4
+
+
+def test_a_row_opens_to_reasons_parameters_and_ties(known):
+    details = [row.text for row in known.page().all("tr", "more")]
+    assert "cannot tell it from close" in details[0]
+    assert "PGD(steps=7, step_size=2/255)" in details[0]
+    assert "failed it <i>crashed</i>" in details[3]
+
+
+def test_a_flagged_number_stands_beside_the_one_that_overturns_it(known):
+    page = known.page()
+    (finding,) = page.all("div", "finding")
+    assert [pair.cells[0] for pair in finding.all("p", "pair")] == ["pgd-50", "auto"]
+    assert [each.text for each in finding.all("span", "doubted") + finding.all("span", "value")] == ["85.0", "1.0"]
+    board = page.all("details", "board")[1]
+    assert [each.text for each in board.all("tr", "standing")[0].all("span", "doubted")] == ["85.0"]
+    assert all(part in board.all("ul", "notes")[0].text for part in FLAGS["guessed-key"])
+
+
+@pytest.mark.parametrize(("wins", "losses"), [(0, 0), (5, 0), (6, 0), (0, 6), (15, 5), (14, 6), (61, 39), (60, 40)])
+def test_the_paired_test_is_mcnemars(wins, losses):
+    one, other = np.array([1.0] * wins + [0] * losses + [1] * 50), np.array([0.0] * wins + [1] * losses + [1] * 70)
+    assert beats(one, other) == (wins > losses and binomtest(wins, wins + losses).pvalue < 0.05)
+
+
+def test_the_spread_over_seeds_is_apart_from_the_interval(lab):
+    for seed, robust in enumerate((40, 50, 60)):
+        lab.model("net", first(80), seed)
+        lab.attack("net", "pgd", first(robust), seed=seed)
+    assert standings(lab.close().page())["net"][3] == f"50.0 ±10.0 {exact_interval(50)}"
+
+
+def test_one_failed_seed_leaves_no_mean(lab):
+    for seed, hits in enumerate((first(70), "failed")):
+        lab.model("net", first(80), seed)
+        lab.attack("net", "pgd", hits, seed=seed)
+    page = lab.close().page()
+    assert standings(page)["net"][3:5] == ["failed", "failed"]
+    assert "seed 1: it <i>crashed</i>" in page.all("tr", "more")[0].text
+
+
+def test_each_ball_has_a_board_and_an_unbounded_one_ranks_nothing(lab):
+    lab.model("net", first(100))
+    lab.attack("net", "pgd", first(50))
+    lab.attack("net", "pgd", first(60), eps=0.031)
+    lab.attack("net", "cw", first(0), "free", eps=None, outcomes={"distance": [0.25] * 60 + [2.0] * 40})
+    page = lab.close().page()
+    assert [each.text for each in page.all("span", "ball")] == ["Linf 8/255", "Linf 0.031", "L2, unbounded"]
+    assert standings(page, 2)["net"][0:5:4] == ["\N{EN DASH}", "0.0 median 0.25"]
+    assert texts(lab.content().overview) == {"net": ["100.0", "50.0", "60.0"]}
+
+
+def test_stages_keep_each_defenses_own_order(lab):
+    orders = {"plain": ["noise", "square"], "other": ["noise", "bypass", "square"]}
+    for defense, stages in orders.items():
+        lab.model(defense, first(80))
+        for stage in stages:
+            lab.attack(defense, f"auto/{stage}", first(10), stage_of="auto", eps=EPS)
+        lab.attack(defense, "auto", first(10), suite=True)
+    (board,) = lab.close().content().boards
+    assert board.attacks == ["auto"]
+    for standing in board.standings:
+        assert [each.attack.removeprefix("auto/") for each in standing.evidence] == [
+            "auto",
+            *orders[standing.worst.defense],
+        ]

@@ -1,0 +1,104 @@
+import base64
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.bench.report.lab import (
+    ADVERSARIAL,
+    CATS,
+    CHANGE,
+    CLEAN,
+    EPS,
+    SOURCE,
+    TRANSFORMED,
+    add_pictures,
+    first,
+    packed,
+)
+
+
+def figure(lab, name):
+    return next(each for each in lab.content().figures if each.name == name)
+
+
+def points(series):
+    return [(pytest.approx(point.x), pytest.approx(point.y)) for point in series.points]
+
+
+def shown_images(page):
+    files = (base64.b64decode(each.attributes["src"].partition(",")[2]) for each in page.all("img"))
+    return [np.array(Image.open(io.BytesIO(file))).transpose(2, 0, 1) for file in files]
+
+
+def test_a_sweep_of_eps_gets_a_curve_that_skips_and_names_a_failure(lab):
+    lab.model("net", first(80))
+    for times, hits in ((2, first(20)), (1, first(60)), (4, "failed")):
+        lab.attack("net", "pgd", hits, eps=times * EPS)
+    curves = figure(lab.close(), "eps-white-box")
+    assert points(curves.charts[0].series[0]) == [(8, 60), (16, 20)]
+    assert "Not drawn: net, pgd Linf 32/255 (failed)" in curves.caption
+    # The axes run from 0 to 40 over x = 46 to 324, and from 0 to 100 over y = 188 to 10.
+    assert lab.page().all("polyline")[0].attributes["points"].split() == ["101.6,81.2", "157.2,152.4"]
+
+
+def test_a_swept_parameter_is_the_x_axis(thesis):
+    (chart,) = figure(thesis, "figure-5.6").charts
+    assert (chart.x.label, points(chart.series[0])) == ("rate", [(0.2, 96), (0.4, 48), (0.8, 24)])
+
+
+def test_bars_carry_ours_and_the_published_values(thesis):
+    clean, attacked, published = figure(thesis, "figure-4.5").charts[0].series
+    assert (clean.points[0].x, attacked.points[0].x) == (84, 46)
+    assert sorted(point.x for point in published.points) == [46.44, 69.35, 83.80, 89.98]
+
+
+def test_success_against_queries_counts_only_images_correct_before(lab):
+    lab.model("net", first(80))
+    queries = [1000] * 20 + [100] * 20 + [1] * 60
+    lab.attack("net", "square", first(20), outcomes={"queries": queries})
+    curve = figure(lab.close(), "success-against-queries").charts[0].series[0]
+    assert {point.y for point in curve.points if point.x < 2} == {50}
+    assert {point.y for point in curve.points if point.x > 2} == {75}
+    assert points(figure(lab, "clean-against-robust").charts[0].series[0]) == [(80, 20)]
+
+
+@pytest.mark.parametrize("options", [{}, {"survivors": slice(2, 3), "details": {"stage_of": "auto"}}])
+def test_the_pictures_are_of_one_image_that_was_fooled(lab, options):
+    page = add_pictures(lab, **options).page()
+    wanted = [SOURCE[2], TRANSFORMED[2], ADVERSARIAL[2], np.where(CHANGE[2] > 0, 255, 1)]
+    np.testing.assert_array_equal(shown_images(page), wanted)
+    labels = [each.cells[1] for each in page.all("div", "strip")[0].all("figcaption")]
+    assert labels == ["cat", "seen as cat", "✗ seen as <b>dog</b>", "magnified 16 times"]
+
+
+def test_nothing_under_a_real_key_is_shown_even_if_it_was_stored(lab):
+    page = add_pictures(lab, key_file="ab12").page()
+    np.testing.assert_array_equal(shown_images(page), [SOURCE[0]])
+    assert not page.all("path", "cloud")
+
+
+def test_no_images_leaves_out_all_that_is_drawn_from_pixels(lab):
+    assert add_pictures(lab).page().all("path", "cloud")
+    page = lab.page(images=False)
+    assert not page.all("img") + page.all("path", "cloud")
+
+
+def test_the_signal_trace_follows_one_line_through_the_release(lab):
+    released = np.where(SOURCE > 127, 255, 0).astype(np.uint8)
+    attacked = np.where(SOURCE > 127, 247, 8).astype(np.uint8)
+    lab.model("net", first(80), examples=CLEAN)
+    examples = packed(source=released, adversarial=attacked, transformed=released, labels=CATS, predictions=CATS)
+    lab.attack("net", "pgd", first(80), "channel", chunk={"examples": examples}, image="released")
+    lines = [[point.y for point in chart.series[0].points[::2]] for chart in figure(lab.close(), "signal-net").charts]
+    np.testing.assert_array_equal(lines, [each[0, 0, 4] for each in (SOURCE, released, attacked, released)])
+
+
+def test_a_cloud_pairs_each_pixel_with_its_neighbour(lab):
+    chart = figure(add_pictures(lab), "cloud").charts[4]
+    image = TRANSFORMED[0, 0]
+    assert chart.title == "net, vertical"
+    assert sorted(point[:2] for point in chart.series[0].points) == sorted(
+        (image[row, column], image[row + 1, column]) for row in range(7) for column in range(8)
+    )

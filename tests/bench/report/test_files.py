@@ -1,0 +1,83 @@
+import csv
+import io
+import subprocess
+import sys
+from urllib.parse import unquote
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from bench.cli import main
+from bench.errors import InputError
+from tests.bench.report.lab import HOSTILE, first, parse
+
+MEASURED = """
+import resource, sys
+from bench.cli import main
+for command in ("report", "export"):
+    main([command, "--matrix", "study", "--out", sys.argv[1]], standalone_mode=False)
+assert not {"torch", "matplotlib"} & set(sys.modules)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, file=sys.stderr)
+"""
+
+
+def report_and_export(lab):
+    """In a process of its own. Returns its peak memory in kilobytes."""
+    done = subprocess.run([sys.executable, "-c", MEASURED, lab.workspace.out], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return int(done.stderr)
+
+
+def test_report_and_export_import_no_torch(known):
+    assert report_and_export(known)
+
+
+@pytest.mark.full
+@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in kilobytes only on Linux")
+def test_five_million_outcomes_fit_in_a_gigabyte(lab):
+    rng = np.random.default_rng(0)
+    for defense in range(25):
+        lab.model(f"net-{defense}", first(9000, of=10_000))
+        for attack in range(20):
+            lab.attack(
+                f"net-{defense}", f"pgd-{attack}", (rng.random(10_000) < 0.9).astype(int).tolist(), f"t{attack % 4}"
+            )
+    assert report_and_export(lab.close()) < 1_000_000
+
+
+def test_names_stay_text_in_html(hostile):
+    page = hostile.page()
+    assert len(page.all("script")) == 1
+    assert not [each for each in page.all("b") + page.all("i") if each.text in ("dog", "crashed")]
+    assert {row.cells[1] for row in page.all("tr", "standing")} == set(HOSTILE)
+    index = parse((hostile.workspace.reports / "index.html").read_text(encoding="utf-8"))
+    assert (index.all("h3")[0].text, index.all("script")) == (HOSTILE[3], [])
+
+
+def test_names_stay_text_in_csv(hostile):
+    result = CliRunner().invoke(main, ["export", "--matrix", hostile.name, "--out", str(hostile.workspace.out)])
+    names = {row["defense"] for row in csv.DictReader(io.StringIO(result.stdout))}
+    assert names == set(HOSTILE) - {"=1+1"} | {"'=1+1"}
+
+
+def test_every_matrix_gets_its_own_file_in_reports_and_a_link(lab):
+    names = ["plain", "my study #2", "../../out", "/etc/x", "a/b", "a\\b", "index", "..", "x" * 300]
+    paths = [lab.close(name).write() for name in names]
+    folder = lab.workspace.reports
+    assert {path.parent for path in paths} == {folder}
+    assert [path.name for path in paths[:2]] == ["plain.html", "my study #2.html"]
+    links = parse((folder / "index.html").read_text(encoding="utf-8")).all("a")
+    assert {folder / unquote(link.attributes["href"]) for link in links} == set(paths)
+    assert {link.all("h3")[0].text for link in links} == set(names)
+
+
+def test_a_matrix_that_has_not_run_says_so(lab):
+    lab.model("net", first(80))
+    lab.attack("net", "pgd", "not run")
+    assert "no results yet" in lab.close().page().text
+
+
+def test_an_unknown_format_is_refused(known):
+    with pytest.raises(InputError, match="unknown format 'tex'; did you mean 'latex'"):
+        known.write("tex")

@@ -1,0 +1,87 @@
+import shutil
+import subprocess
+
+import pytest
+from click.testing import CliRunner
+from markdown_it import MarkdownIt
+
+from bench.cli import main
+from bench.report.paper import latex_text, markdown_text
+from tests.bench.report.lab import HOSTILE, add_pictures, parse
+
+needs_latex = pytest.mark.skipif(
+    not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="needs pdflatex and pdftotext"
+)
+pytestmark = pytest.mark.filterwarnings("ignore:Glyph .* missing from font")
+
+
+def rendered(markdown):
+    return parse(MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(markdown))
+
+
+def compiled(path):
+    """The text of the PDF."""
+    command = ["pdflatex", "-halt-on-error", "-no-shell-escape", "-interaction=nonstopmode", path.name]
+    done = subprocess.run(command, cwd=path.parent, capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stdout[-2000:]
+    text = subprocess.run(
+        ["pdftotext", "-layout", path.with_suffix(".pdf"), "-"], capture_output=True, text=True
+    ).stdout
+    return " ".join(text.split())
+
+
+@pytest.mark.parametrize("name", [*HOSTILE, "- item", "1. item", "# title", "![a](b)", "&amp;", "`a`", "~~a~~", "---"])
+def test_markdown_keeps_a_name_as_text(name):
+    assert [(each.text, len(each.children)) for each in rendered(markdown_text(name)).all("p")] == [(name, 1)]
+
+
+def test_markdown_has_the_known_numbers_and_the_methods(known):
+    page = rendered(known.write("markdown").read_text(encoding="utf-8"))
+    best = ["best", "1=", "80.0", "60.0", "50.0", "50.0", "39.8 to 60.2", "two", "no flags", "100", "6.0 s"]
+    assert page.all("tr")[1].cells == best
+    for fact in ("50,000 images, Recipe(epochs=200, lr=0.2)", "one is PGD(steps=7, step_size=2/255)", "first 100 test"):
+        assert fact in page.text
+
+
+@pytest.mark.full
+def test_names_stay_text_in_a_markdown_report(hostile):
+    path = hostile.write("markdown")
+    page = rendered(path.read_text(encoding="utf-8"))
+    assert not page.all("script")
+    assert {row.cells[0] for row in page.all("tbody")[0].all("tr")} == set(HOSTILE)
+    assert {each.attributes["src"] for each in page.all("img")} == {each.name for each in path.parent.glob("*.png")}
+
+
+@pytest.mark.full
+def test_no_images_removes_an_earlier_reports(lab):
+    folder = add_pictures(lab).write("latex").parent
+    assert len(list(folder.glob("images-*"))) == 2
+    result = CliRunner().invoke(main, ["report", "--format", "latex", "--no-images", "--out", str(lab.workspace.out)])
+    assert result.stdout.strip() == str(folder / "report.tex")
+    assert [each.name for each in folder.glob("*.pdf")] == ["figure-clean-against-robust.pdf"]
+
+
+@pytest.mark.full
+@needs_latex
+def test_names_stay_text_in_latex(hostile):
+    text = compiled(hostile.write("latex"))
+    for name in (*HOSTILE[:4], "[U+9632][U+5FA1] é τ"):
+        assert name in text
+
+
+@pytest.mark.full
+@needs_latex
+def test_the_thesis_compiles_with_ours_beside_the_published(thesis):
+    text = compiled(thesis.write("latex"))
+    assert "Double quantization 85.00 [85.28]" in text
+    assert "Key sensitivity (after the thesis" in text
+
+
+@pytest.mark.full
+@needs_latex
+def test_no_character_stops_latex(tmp_path):
+    every = " ".join(map(chr, [*range(0x400), *range(0x2000, 0x2070), 0x1F600]))
+    path = tmp_path / "every.tex"
+    preamble = r"\documentclass{article}\usepackage[T1]{fontenc}\usepackage{lmodern}"
+    path.write_text(rf"{preamble}\begin{{document}}{latex_text(every)}\end{{document}}", encoding="utf-8")
+    assert "[U+1F600]" in compiled(path)
