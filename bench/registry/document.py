@@ -74,6 +74,8 @@ def read_document(path: Path) -> Table:
     except OSError as error:
         raise Place(path).error(str(error.strerror)) from None
     document = parse(text, path)
+    if isinstance(document, str):  # not quoted back, since it may be a key file given by mistake
+        raise Place(path, 1).error("a registry must be a mapping such as {key: value}, not plain text")
     return Table({}, Place(path)) if document is None else as_table(document, Place(path, 1), "a registry")
 
 
