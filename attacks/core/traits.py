@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attacks.core.losses import margin
+from attacks.core.memory import is_out_of_memory
 from defenses.core.model import Classifier, Model
 from defenses.core.network import full_float32
 from defenses.core.seeding import seeded
@@ -39,7 +40,9 @@ def probe(model: Model, x: Tensor) -> Traits:
             kinds = {_gradient_kind(member, x) for member in model.members}
             noisy = any(_differ(*(_gradient(member, x, draw) for draw in (0, 1))) for member in model.members)
             tracks_gradients = True
-        except (RuntimeError, TypeError):  # NumPy and Pillow refuse tensors that require a gradient
+        except (RuntimeError, TypeError) as error:  # NumPy and Pillow refuse tensors that require a gradient
+            if is_out_of_memory(error):
+                raise
             kinds, noisy, tracks_gradients = {"none"}, False, False
     return Traits(
         keyed=any(member.key for member in model.members),

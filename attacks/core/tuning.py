@@ -41,6 +41,11 @@ def tuned_network(network: Network, shape: Shape, precision: Precision) -> Netwo
     return copies[bfloat16, tf32]
 
 
+def forget_copies() -> None:
+    """Free the fast copies, and with them the memory of their CUDA graphs."""
+    _copies.clear()
+
+
 def batch_limit(shape: Shape, device: torch.device) -> int:
     """Images per pass: few enough to stay in a CPU's cache, or enough to fill a GPU."""
     pixels = shape[1] * shape[2]
