@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 
 from bench.errors import InputError
+from bench.execution.cluster import Cluster
 from bench.workspace import PathLike, Workspace
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from bench.estimate import Forecast
+    from bench.execution.executor import Executor
     from bench.models.site import Site
     from bench.planner import Plan, Selection
     from bench.registry.study import Study
@@ -66,19 +68,22 @@ class Request:
     workers: int | None = None
     time_limit: float | None = None
     keep_stale: bool = False
+    isolated: bool = False  # even a lone worker is a process of its own, as on the command line
+    slurm: Cluster | None = None
 
     def __post_init__(self) -> None:
         for name in ("samples", "workers", "time_limit"):
             if getattr(self, name) is not None and not getattr(self, name) > 0:
                 raise InputError(f"{name} must be above 0")
+        if self.slurm and (self.device or self.workers):
+            raise InputError("with --slurm, use --slurm-gpus and --slurm-jobs in place of --device and --workers")
         refuse_shadowed_packages()
 
     def run(self, console: Console) -> Plan:
-        from bench.execution.executor import open_executor, parse_devices
         from bench.runner import run_study
 
         study, site, selection = self._resolve()
-        with closing(open_executor(site, parse_devices(self.device), self.workers, self.time_limit)) as executor:
+        with closing(self._executor(site, console)) as executor:
             return run_study(study, site, selection, executor, console)
 
     def forecast(self) -> Forecast:
@@ -86,8 +91,17 @@ class Request:
 
         return forecast(*self._resolve())
 
+    def _executor(self, site: Site, console: Console) -> Executor:
+        from bench.execution.executor import open_executor, parse_devices
+        from bench.execution.slurm import Slurm
+
+        if self.slurm:
+            return Slurm(site, self.slurm, self.time_limit, console)
+        return open_executor(site, parse_devices(self.device), self.workers, self.time_limit, self.isolated)
+
     def _resolve(self) -> tuple[Study, Site, Selection]:
         from bench.execution.executor import parse_devices
+        from bench.execution.slurm import remote_site
         from bench.models.site import Site
         from bench.planner import Selection
         from bench.registry.study import open_registry, resolve
@@ -95,6 +109,8 @@ class Request:
         study = resolve(open_registry(self.workspace.registry), self.matrix, self.samples, self.settings)
         filters = (self.defense, self.threat, self.attack)
         selection = Selection(*([names] if isinstance(names, str) else list(names) for names in filters))
+        if self.slurm:
+            return study, remote_site(self.workspace, self.slurm, self.keep_stale), selection
         return study, Site(self.workspace, parse_devices(self.device)[0], self.keep_stale), selection
 
 

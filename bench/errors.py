@@ -8,6 +8,14 @@ class InputError(ValueError):
     """Bad input. The message names the cause and the fix."""
 
 
+class DiskFullError(OSError):
+    """It ends the run instead of failing a cell, since nothing further could be kept."""
+
+    @classmethod
+    def at(cls, path: object) -> "DiskFullError":
+        return cls(f"the disk is full, or its quota spent, at {path}; free some space, and the same command resumes")
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     """A message for a name that is not among the known ones."""
     names = sorted(known)

@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import hashlib
 import json
+import math
 import sys
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -12,6 +13,8 @@ from typing import Any
 
 import torch
 
+from bench.files import file_digest
+from bench.registry import sources
 from bench.registry.imports import is_local
 
 _PROJECT_ROOT = Path(__file__).parents[1]
@@ -29,25 +32,28 @@ def describe(value: Any) -> Any:
         return {"use": type(value).__name__} | {name: describe(getattr(value, name)) for name in fields}
     if isinstance(value, Mapping):
         return {str(key): describe(item) for key, item in value.items()}
-    if isinstance(value, tuple | list | frozenset):
-        return [describe(item) for item in (sorted(value) if isinstance(value, frozenset) else value)]
+    if isinstance(value, tuple | list | set | frozenset):
+        return [describe(item) for item in (sorted(value) if isinstance(value, set | frozenset) else value)]
     if isinstance(value, Path):
-        files = sorted(path for path in value.rglob("*") if path.is_file()) if value.is_dir() else [value]
-        return " ".join(file_digest(path) for path in files if path.exists())
+        if value.is_dir():
+            files = (path for path in value.rglob("*") if path.is_file())
+            return digest({path.relative_to(value).as_posix(): path for path in files})
+        return file_digest(value) if value.exists() else None
     if isinstance(value, torch.Tensor):
         return hashlib.sha256(value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data).hexdigest()
-    return value if isinstance(value, str | int | float | None) else repr(value)
+    is_json = isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value))
+    return value if is_json else repr(value)
 
 
-def file_digest(path: Path) -> str:
-    status = path.stat()
-    return _file_digest(path, status.st_mtime_ns, status.st_ctime_ns, status.st_size)
-
-
-@cache
-def _file_digest(path: Path, *_version: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def files_in(value: object) -> Iterator[Path]:
+    """The files and folders that a plugin's parameters name."""
+    if isinstance(value, Path):
+        yield value
+    elif dataclasses.is_dataclass(value):
+        yield from files_in([getattr(value, field.name) for field in dataclasses.fields(value) if field.compare])
+    elif isinstance(value, Mapping | tuple | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from files_in(item)
 
 
 @cache
@@ -68,7 +74,7 @@ def source_digest(module_name: str) -> str:
         if path not in seen:
             seen.add(path)
             waiting.extend(_imported_files(path, roots))
-    return digest(sorted(_parse(path)[0] for path in seen))
+    return digest(sorted(_parse(sources.read(path))[0] for path in seen))
 
 
 def code_of(plugin: object) -> str:
@@ -77,21 +83,25 @@ def code_of(plugin: object) -> str:
 
 def forget_sources() -> None:
     source_digest.cache_clear()
-    _parse.cache_clear()
 
 
 def _imported_files(path: Path, roots: dict[str, Path]) -> Iterator[Path]:
-    for level, name in _parse(path)[1]:
-        root = path.parents[level - 1] if level else roots.get(name.partition(".")[0], roots.get(""))
-        if root:
-            stem = root.joinpath(*name.split("."))
+    for level, name in _parse(sources.read(path))[1]:
+        parts = name.split(".")
+        root = path.parents[level - 1] if level else roots.get(parts[0], roots.get(""))
+        # A user's package may hold anything in its __init__.py. Ours only re-export.
+        depths = [len(parts)] if parts[0] in _PROJECT_PACKAGES else range(1, len(parts) + 1)
+        for stem in [root.joinpath(*parts[:depth]) for depth in depths] if root else ():
             yield from (file for file in (stem.with_name(f"{stem.name}.py"), stem / "__init__.py") if file.is_file())
 
 
 @cache
-def _parse(path: Path) -> tuple[str, list[tuple[int, str]]]:
+def _parse(text: bytes) -> tuple[str, list[tuple[int, str]]]:
     """A file's code without comments and docstrings, and the dotted names that it may import."""
-    tree = ast.parse(path.read_bytes())
+    try:
+        tree = ast.parse(text)
+    except SyntaxError:  # a file that is imported only on demand, or never
+        return hashlib.sha256(text).hexdigest(), []
     imports = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

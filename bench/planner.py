@@ -13,10 +13,12 @@ from bench import judge
 from bench.errors import InputError, unknown
 from bench.identity import describe, digest, source_digest
 from bench.jobs.attack import AttackJob, Task
+from bench.jobs.base import PLUGIN_ERRORS, explain
 from bench.jobs.examine import ExamineJob
 from bench.jobs.preparation import precision_of, step_identity
 from bench.jobs.stages import obstacle, stages
 from bench.jobs.train import TrainJob
+from bench.models.declared import missed_accuracy
 from bench.models.site import Site
 from bench.registry.study import Study, Subject, Trial
 from bench.store.database import Store
@@ -80,13 +82,25 @@ class Planner:
         plan = Plan()
         self.counts = self.store.counts() if self.store else Counter()
         self.traits = {id: Traits(**each.traits) for id, each in (self.store.models() if self.store else {}).items()}
-        chosen = self.chosen_subjects()
+        chosen = {subject.spec for subject in self.chosen_subjects()}
         for subject in self.study.subjects:
-            _SubjectPlanner(self, subject, plan, subject in chosen).run()
+            _SubjectPlanner(self, subject, plan, subject.spec in chosen).run()
         # Models and members that are the same under two names are worked on once.
         plan.train = list({job.checkpoint: job for job in plan.train}.values())
         plan.examine = list({job.cell: job for job in sorted(plan.examine, key=lambda job: job.stop)}.values())
+        plan.attack = _aligned(plan.attack)
         return plan
+
+
+def _aligned(jobs: list[AttackJob]) -> list[AttackJob]:
+    """Jobs that share a cell must cut it into the same chunks, or its results would depend on which comes first."""
+    stops = defaultdict(set)
+    for task in (task for job in jobs for task in job.tasks):
+        stops[task.cell].add(task.stop)
+    return [
+        replace(job, tasks=tuple(replace(task, cuts=frozenset(stops[task.cell])) for task in job.tasks))
+        for job in {job.tasks: job for job in jobs}.values()
+    ]
 
 
 class _SubjectPlanner:
@@ -110,17 +124,30 @@ class _SubjectPlanner:
 
     def run(self) -> None:
         trials = [trial for trial in self.planner.study.trials if trial.covers(self.subject)]
+        asked = [trial.samples for trial in trials if self.planner.selection.includes(self.subject, trial)]
+        samples = min(max(asked, default=0), len(self.dataset.test))
+        self.failure = self.failure or self.missed_declaration(samples)
         for trial in trials:
             selected = self.planner.selection.includes(self.subject, trial)
-            entries = list(self.entries(trial, selected))
+            try:
+                entries = list(self.entries(trial, selected))
+            except PLUGIN_ERRORS as error:  # in a plugin's `needs`, `unsupported` or `chains`
+                entries = [replace(self.blank_entry(trial, selected), status="failed", reason=explain(error))]
             self.plan.entries += entries
             self.plan.selected |= {entry.key for entry in entries if selected}
         if self.chosen and not self.failure:
             if self.stale:
                 self.plan.stale.append(self.subject.name)
-            samples = max(trial.samples for trial in trials if self.planner.selection.includes(self.subject, trial))
-            self.add_model_jobs(min(samples, len(self.dataset.test)))
+            self.add_model_jobs(samples)
             self.plan.attack += [self.attack_job(attack) for attack in self.tasks]
+
+    def missed_declaration(self, samples: int) -> str | None:
+        declared, store = self.spec.origin.clean_acc, self.planner.store
+        if declared is None or not store or self.planner.counts[self.clean] < max(samples, 1):
+            return None
+        clean = store.cells([self.clean])[self.clean]
+        correct = [hits / clean.trials for hits in clean.outcomes["hits"]]
+        return missed_accuracy(declared, correct, len(self.dataset.test))
 
     def add_model_jobs(self, samples: int) -> None:
         common: dict[str, Any] = {"label": self.subject.name, "spec": self.spec}
@@ -197,6 +224,7 @@ class _SubjectPlanner:
     def add_task(self, attack: str, trial: Trial, task: Task) -> None:
         planned = self.tasks.get(attack, {}).get(task.cell)
         if task.stop > (planned.stop if planned else task.start):
+            self.tasks[attack].pop(task.cell, None)  # so that a stage stays behind the one before it
             self.tasks[attack][task.cell] = task
             self.trial_of.setdefault(attack, trial)
 
@@ -235,7 +263,7 @@ class _SubjectPlanner:
             (threat.ball, threat.image) if isinstance(last, Perturb) else None,
             threat.budget(self.keyed) if used & {"scores", "labels"} else None,
             self.spec.recipe if any(getattr(step, "gives", ()) for step in chain) else None,
-            precision_of(self.site.device),
+            self.site.precision or precision_of(self.site.device),
             stage,
             previous,
         )

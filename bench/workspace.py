@@ -42,6 +42,10 @@ class Workspace:
         return self.results / "prepared"
 
     @property
+    def slurm(self) -> Path:
+        return self.results / "slurm"
+
+    @property
     def reports(self) -> Path:
         return self.out / "reports"
 

@@ -37,6 +37,7 @@ def main() -> None:
 for _command in (
     running.run,
     running.plan,
+    running.merge,
     reading.report,
     reading.export,
     plugins.list_entries,

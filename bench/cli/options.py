@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from bench.execution.cluster import Cluster
 from bench.workspace import Workspace
 
 Command = Callable[..., None]
@@ -53,6 +54,30 @@ def with_selection(command: Command) -> Command:
     ):
         command = option(command)
     return command
+
+
+def with_slurm(command: Command) -> Command:
+    """Adds --slurm and its options, and passes them on as `slurm`."""
+
+    @click.option("--slurm", is_flag=True, help="Submit the work to Slurm, and wait here for its results.")
+    @click.option("--slurm-partition", metavar="NAME", help="[default: the cluster's]")
+    @click.option("--slurm-time", metavar="TIME", help=f"Per job: minutes, or D-HH:MM:SS. [default: {Cluster.time}]")
+    @click.option("--slurm-jobs", type=int, help=f"Jobs side by side. [default: {Cluster.jobs}]")
+    @click.option("--slurm-gpus", type=int, help=f"Per job; 0 computes on CPUs. [default: {Cluster.gpus}]")
+    @click.option("--slurm-cpus", type=int, help="Per job. [default: torch's threads here, at most 8]")
+    @click.option("--slurm-precision", type=click.Choice(["bfloat16", "float32"]), help="What the nodes compute in.")
+    @click.option("--slurm-option", "slurm_options", multiple=True, metavar="KEY=VALUE", help="For sbatch: mem=32G.")
+    @wraps(command)
+    def wrapper(slurm: bool, **arguments: Any) -> None:
+        own = {
+            name.removeprefix("slurm_"): arguments.pop(name) for name in list(arguments) if name.startswith("slurm_")
+        }
+        given = {name: value for name, value in own.items() if value not in (None, ())}
+        if given and not slurm:
+            raise click.UsageError("the --slurm-... options need --slurm")
+        command(slurm=Cluster(**given) if slurm else None, **arguments)
+
+    return wrapper
 
 
 def _parse_settings(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> dict[str, object]:

@@ -1,11 +1,13 @@
-"""`bench run` and `bench plan`."""
+"""`bench run`, `bench plan` and `bench merge`."""
 
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
 
-from bench.cli.options import with_selection, with_workspace
+from bench.cli.options import with_selection, with_slurm, with_workspace
+from bench.workspace import Workspace
 
 CELL_FAILED = 1
 
@@ -16,9 +18,11 @@ CELL_FAILED = 1
 @click.option(
     "--time-limit", type=float, metavar="SECONDS", help="Fail a job that spends longer on one epoch or chunk."
 )
+@click.option("--in-process", is_flag=True, help="Start no process for a lone worker, so that a debugger can stop it.")
 @click.option("--strict", is_flag=True, help="Exit with status 1 if a ranked number is flagged.")
+@with_slurm
 @with_workspace
-def run(strict: bool, **options: Any) -> None:
+def run(strict: bool, in_process: bool, **options: Any) -> None:
     """Train what is missing, attack, store, and write the report. A rerun resumes."""
     from rich.console import Console
 
@@ -29,7 +33,7 @@ def run(strict: bool, **options: Any) -> None:
     from bench.scoring.table import Results
     from bench.store.database import Store
 
-    request, log = Request(**options), Console(stderr=True)
+    request, log = Request(**options, isolated=not in_process), Console(stderr=True)
     plan = request.run(log)
     results = Results.read(Store(request.workspace.database), request.matrix)
     print_leaderboard(results)
@@ -52,3 +56,15 @@ def plan(**options: Any) -> None:
     from bench.cli.terminal import print_forecast
 
     print_forecast(Request(**options).forecast())
+
+
+@click.command()
+@click.argument("sources", nargs=-1, required=True, type=click.Path(exists=True, resolve_path=True, path_type=Path))
+@with_workspace
+def merge(sources: tuple[Path, ...], workspace: Workspace) -> None:
+    """Fold in results and checkpoints from other machines. A source is an --out folder, or a results.sqlite."""
+    from bench.merging import merge_from
+
+    for source in sources:
+        for line in merge_from(source, workspace):
+            click.echo(line)

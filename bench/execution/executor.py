@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 
 from bench.errors import InputError
+from bench.execution.serving import Post
 from bench.execution.workers import Workers
 from bench.jobs.base import Job
 from bench.models.site import Site
@@ -46,10 +47,18 @@ def parse_devices(names: str | None) -> list[torch.device]:
     return devices
 
 
-def open_executor(site: Site, devices: list[torch.device], workers: int | None, time_limit: float | None) -> Executor:
+def open_executor(
+    site: Site, devices: list[torch.device], workers: int | None, time_limit: float | None, isolated: bool = False
+) -> Executor:
+    """`isolated` gives even a lone worker its own process, so that the run outlives a plugin that crashes."""
     count = workers or len(devices)
-    if count > 1 or time_limit:
-        return Workers(site, [devices[index % len(devices)] for index in range(count)], time_limit)
+    if count < len(devices):
+        raise InputError(f"{count} workers cannot use {len(devices)} devices; leave --workers out")
+    if count > 1 or time_limit or isolated:
+        placed = [devices[index % len(devices)] for index in range(count)]
+        return Workers(
+            [Post(site.workspace, each, site.keep_stale, torch.get_num_threads()) for each in placed], time_limit
+        )
     if site.device.type == "cuda":
         torch.cuda.set_device(site.device)
     return InProcess(site)

@@ -3,92 +3,77 @@
 import multiprocessing
 import os
 import signal
-import threading
 import time
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from unittest import mock
 
-import torch
-
+from bench.errors import DiskFullError, InputError
+from bench.execution.serving import FINISHED, Post, serve
 from bench.jobs.base import Job
-from bench.models.site import Site
-from bench.store.records import Record
-from bench.workspace import Workspace
+from bench.registry import sources
+from bench.store.records import Failure, Record
+
+_LOOK_SECONDS = 0.25
 
 
 class Workers:
-    """One process per device listed. A process that dies or stalls fails its job and is replaced."""
+    """One process per post. One that dies or stalls fails the cell that it was on, and a new one goes on."""
 
-    def __init__(self, site: Site, devices: Sequence[torch.device], time_limit: float | None) -> None:
-        self.workers = [_Worker(site.workspace, device, site.keep_stale) for device in devices]
-        self.time_limit = time_limit
+    def __init__(self, posts: Sequence[Post], time_limit: float | None) -> None:
+        self.workers = [_Worker(post, time_limit, has_company=len(posts) > 1) for post in posts]
 
-    def run(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Record]]:
-        waiting = deque(jobs)
+    def run(self, jobs: Iterable[Job]) -> Iterator[tuple[Job, Record]]:
+        """Takes a job from `jobs` only when a worker is free for it."""
+        waiting = iter(jobs)
         while True:
             for worker in self.workers:
-                if worker.job is None and waiting:
-                    worker.begin(waiting.popleft())
+                if worker.job is None and (job := next(waiting, None)):
+                    worker.begin(job)
             busy = {worker: worker.job for worker in self.workers if worker.job}
             if not busy:
                 return
-            ready = wait([worker.pipe for worker in busy], timeout=0.5)
+            wait([worker.pipe for worker in busy], timeout=_LOOK_SECONDS)
             for worker, job in busy.items():
-                records = worker.receive(job) if worker.pipe in ready else self._enforce_limit(worker, job)
-                yield from ((job, record) for record in records)
-
-    def _enforce_limit(self, worker: "_Worker", job: Job) -> Sequence[Record]:
-        if self.time_limit is None or worker.silence() < self.time_limit:
-            return []
-        worker.stop()
-        return job.failures(f"no epoch or chunk finished within the time limit of {self.time_limit:g} s")
+                yield from ((job, record) for record in worker.collect())
 
     def close(self) -> None:
         for worker in self.workers:
             worker.stop()
 
 
-_STARTED, _FINISHED = "started", "finished"
-
-
 class _Worker:
     pipe: Connection
 
-    def __init__(self, workspace: Workspace, device: torch.device, keep_stale: bool) -> None:
-        self.arguments = (workspace, device, keep_stale, torch.get_num_threads())
-        self.process: multiprocessing.process.BaseProcess | None = None
+    def __init__(self, post: Post, time_limit: float | None, has_company: bool) -> None:
+        self.post, self.time_limit, self.has_company = post, time_limit, has_company
+        self.process: BaseProcess | None = None
         self.job: Job | None = None
-        self.heard: float | None = None
+        self.left: Job | None = None  # of that job
+        self.heard: float | None = None  # the last sign of progress; starting the process does not count
+        self.has_failed = False
 
     def begin(self, job: Job) -> None:
-        if self.process is None or not self.process.is_alive():
-            # Threads that spin while they wait would starve the other workers.
-            os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-            context = multiprocessing.get_context("spawn")  # neither CUDA nor SQLite survives a fork
-            self.pipe, far_end = context.Pipe()
-            self.process = context.Process(target=_serve, args=(far_end, *self.arguments))
-            self.process.start()
-            far_end.close()
-        self.job, self.heard = job, None
-        self.pipe.send(job)
+        self.job = self.left = job
+        self._send()
 
-    def silence(self) -> float:
-        """Seconds since the last sign of progress. Starting the process does not count."""
-        return 0.0 if self.heard is None else time.monotonic() - self.heard
-
-    def receive(self, job: Job) -> Sequence[Record]:
-        try:
-            message = self.pipe.recv()
-        except (EOFError, OSError):
-            return job.failures(f"its worker process died (exit code {self.stop()})")
-        self.heard = time.monotonic()
-        if message == _FINISHED:
-            self.job = None
-        return [] if isinstance(message, str) else [message]
+    def collect(self) -> Sequence[Record]:
+        """The next records, if there are any yet."""
+        assert self.process is not None
+        alive = self.process.is_alive()  # a plugin's own children can keep a dead worker's pipe open
+        if self.pipe.poll():
+            return self._receive()
+        if not alive:
+            return self._bury()
+        if self.time_limit and self.heard and time.monotonic() - self.heard > self.time_limit:
+            self.stop()
+            return self._fail(f"no epoch or chunk finished within the time limit of {self.time_limit:g} s")
+        return []
 
     def stop(self) -> int | None:
-        process, self.process, self.job = self.process, None, None
+        process, self.process, self.has_failed = self.process, None, False
         if process is None:
             return None
         process.kill()
@@ -96,25 +81,64 @@ class _Worker:
         self.pipe.close()
         return process.exitcode
 
+    def _send(self) -> None:
+        # After some errors, such as a failed assertion in a kernel, every later CUDA call of a process fails too.
+        spoilt = self.has_failed and self.post.device.type == "cuda"
+        if self.process is None or spoilt or not self.process.is_alive():
+            self.stop()
+            self._start()
+        self.heard = None
+        with suppress(ConnectionError):  # `collect` finds out why
+            self.pipe.send(self.left)
 
-def _serve(pipe: Connection, workspace: Workspace, device: torch.device, keep_stale: bool, threads: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    # As many threads as a lone process would use: their number changes how sums are rounded, and so the results.
-    torch.set_num_threads(threads)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    site = Site(workspace, device, keep_stale)
-    while True:
-        job = pipe.recv()
-        pipe.send(_STARTED)
-        for record in job.run(site):
-            pipe.send(record)
-        pipe.send(_FINISHED)
+    def _start(self) -> None:
+        # CUDA, OpenMP and SQLite do not survive a fork of this process. The server has only imported torch, once.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch"])
+        self.pipe, far_end = context.Pipe()
+        process = context.Process(target=serve, args=(far_end, self.post, sources.snapshot()))
+        settings = {"PYTHONSAFEPATH": "1"}  # no imports from the working directory
+        if self.has_company:  # threads that spin while they wait would starve the other workers
+            settings["OMP_WAIT_POLICY"] = "PASSIVE"
+        with mock.patch.dict(os.environ, settings | dict(os.environ)):
+            process.start()
+        self.process = process
+        far_end.close()
 
+    def _receive(self) -> Sequence[Record]:
+        try:
+            message = self.pipe.recv()
+        except (EOFError, OSError):
+            return self._bury()
+        self.heard = time.monotonic()
+        if isinstance(message, DiskFullError):
+            raise message
+        if isinstance(message, str):
+            self.job = None if message == FINISHED else self.job
+            return []
+        self.has_failed |= isinstance(message, Failure)
+        self.left = self.left and self.left.after(message)
+        return [message]
 
-def _exit_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
+    def _bury(self) -> Sequence[Record]:
+        # Ctrl-C and Slurm signal every process. If that is the cause, this one should end before it blames the job.
+        time.sleep(_LOOK_SECONDS)
+        code = self.stop() or 0
+        if code == 1 and self.heard is None:
+            raise InputError(
+                "a worker process could not start, for the reason printed above; "
+                'a script that runs workers must call bench.run under `if __name__ == "__main__":`'
+            )
+        cause = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
+        hint = "; the system does that when memory runs out" if code == -signal.SIGKILL else ""
+        return self._fail(f"its worker process died ({cause}){hint}")
+
+    def _fail(self, reason: str) -> Sequence[Record]:
+        failures = [Failure(failed, reason) for failed in (self.left.current_ids if self.left else ())]
+        for failure in failures:
+            self.left = self.left and self.left.after(failure)
+        if self.left:
+            self._send()
+        else:
+            self.job = None
+        return failures

@@ -4,6 +4,8 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +16,10 @@ from attacks.core.threat import Threat
 from attacks.core.traits import Traits
 from attacks.core.tuning import batch_limit
 from attacks.core.view import Setting, View
-from bench.jobs.base import EXAMPLES, Job, explain, pack_examples, spans
+from bench.errors import DiskFullError
+from bench.identity import files_in
+from bench.jobs.base import EXAMPLES, PLUGIN_ERRORS, Job, explain, pack_examples, spans
+from bench.jobs.memory import within_memory
 from bench.jobs.preparation import Preparation
 from bench.jobs.stages import stages
 from bench.judge import Judge, Outcomes
@@ -35,6 +40,7 @@ class Task:
     previous: str | None  # for a suite's stage: the cell whose survivors it attacks
     start: int
     stop: int
+    cuts: frozenset[int] = frozenset()  # where other jobs that share the cell stop
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -54,6 +60,26 @@ class AttackJob(Job):
     def ids(self) -> list[str]:
         return [task.cell for task in self.tasks]
 
+    @property
+    def current_ids(self) -> list[str]:
+        """The first task, and the stages that build on it."""
+        ids = [self.tasks[0].cell]
+        for task in self.tasks:
+            if task.previous in ids:
+                ids.append(task.cell)
+        return ids
+
+    def files(self, site: Site) -> list[Path]:
+        return [*super().files(site), *files_in([plugin.instance for plugin in self.attack])]
+
+    def remainder(self, record: Record) -> "AttackJob":
+        if isinstance(record, Failure):
+            return replace(self, tasks=tuple(task for task in self.tasks if task.cell != record.id))
+        assert isinstance(record, Chunk)
+        tasks = (replace(task, start=record.stop) if task.cell == record.cell else task for task in self.tasks)
+        unfinished = tuple(task for task in tasks if task.start < task.stop)
+        return replace(self, tasks=unfinished, earlier=_extended(self.earlier, record))
+
     def work(self, site: Site) -> Iterator[Record]:
         run, failed = _Run(self, site), dict[str | None, str]()
         for task in self.tasks:
@@ -63,8 +89,10 @@ class AttackJob(Job):
                 try:
                     yield from run.chunks(task)
                     continue
-                except Exception as error:
-                    failed[task.cell] = (f"stage {task.stage}: " if task.stage else "") + explain(error)
+                except DiskFullError:
+                    raise
+                except PLUGIN_ERRORS as error:
+                    failed[task.cell] = (f"stage {task.stage}: " if task.stage else "") + explain(error, self.spec)
             yield Failure(task.cell, failed[task.cell])
 
 
@@ -75,34 +103,25 @@ class _Run:
         shape, classes = self.dataset.shape, len(self.dataset.classes)
         self.setting = Setting(defense=self.model.defense, shape=shape, classes=classes, traits=job.traits)
         self.preparation = Preparation(site, job.spec, job.model, self.setting)
-        self.batch = batch_limit(shape, site.device)
-        self.earlier = {cell: dict(outcomes) for cell, outcomes in job.earlier.items()}
+        self.limit = batch_limit(shape, site.device)
+        self.earlier = job.earlier
 
     def chunks(self, task: Task) -> Iterator[Chunk]:
         steps = [plugin.instance for plugin in self.job.attack]
         chain = stages(steps, self.setting, task.threat, self.job.spec, self.dataset)[task.stage]
-        for start, stop in spans(task.start, task.stop, self.job.chunk):
-            chunk = self._within_memory(task, chain, start, stop)
-            if (known := self.earlier.get(task.cell)) is not None:
-                known |= {name: known.get(name, []) + values for name, values in chunk.outcomes.items()}
-            yield chunk
+        for start, stop in spans(task.start, task.stop, self.job.chunk, task.cuts):
+            chunk = within_memory(partial(self._chunk, task, chain, start, stop), self.limit)
+            self.earlier = _extended(self.earlier, chunk)
+            # A plugin may count in NumPy's or torch's numbers, which the database would refuse.
+            yield replace(chunk, notes={str(name): int(count) for name, count in chunk.notes.items()})
 
-    def _within_memory(self, task: Task, chain: Chain, start: int, stop: int) -> Chunk:
-        while True:
-            try:
-                return self._chunk(task, chain, start, stop)
-            except torch.OutOfMemoryError:
-                if self.batch == 1:
-                    raise
-                self.batch //= 2
-
-    def _chunk(self, task: Task, chain: Chain, start: int, stop: int) -> Chunk:
+    def _chunk(self, task: Task, chain: Chain, start: int, stop: int, batch: int) -> Chunk:
         x, y = self.dataset.test.take(start, stop, self.site.device)
         stream, model, last = (self.job.spec.seed, start), self.model, chain[-1]
         if isinstance(last, Perturb) and task.threat.image == "released":
             with seeded(x.device, "release", *stream) as rng, torch.no_grad():
                 x, model = model.release(x.clone(), rng), model.after_release()
-        judge = Judge(model=model, random=self.job.traits.random, batch=self.batch, stream=stream)
+        judge = Judge(model=model, random=self.job.traits.random, batch=batch, stream=stream)
         empty = Chunk(cell=task.cell, start=start, stop=stop, trials=judge.trials, outcomes={})
 
         before = _slice(self.earlier[task.previous], start, stop) if task.previous else None
@@ -111,13 +130,14 @@ class _Run:
         if before and not len(index):
             return replace(empty, outcomes=before)
 
-        prepared = self.preparation.prepare(model, chain, grants_used(chain, self.setting, task.threat))
+        prepared = self.preparation.prepare(model, chain, grants_used(chain, self.setting, task.threat), batch)
         # Preparing is charged to the first chunk.
-        view = replace(prepared.view, batch=self.batch, notes=Counter(None if start else prepared.view.notes))
+        view = replace(prepared.view, batch=batch, notes=Counter(None if start else prepared.view.notes))
         empty = replace(empty, seconds=0.0 if start else prepared.seconds)
         if not isinstance(last, Perturb):
             return self._probe(view, judge, x, y, empty)
-        chunk = self._perturb(task, last, view, judge, x, y, index, empty)
+        with self.preparation.lending(view):
+            chunk = self._perturb(task, last, view, judge, x, y, index, empty)
         return replace(chunk, outcomes=_cumulate(before, chunk.outcomes, index.tolist())) if before else chunk
 
     def _probe(self, view: View, judge: Judge, x: Tensor, y: Tensor, chunk: Chunk) -> Chunk:
@@ -161,6 +181,12 @@ class _Run:
             transformed = judge.model.members[0].preprocess(images.clone(), rng)
         predictions = judge.predictions(judge.model, images)[0]
         return pack_examples(source=x, adversarial=images, transformed=transformed, labels=y, predictions=predictions)
+
+
+def _extended(earlier: dict[str, Outcomes], chunk: Chunk) -> dict[str, Outcomes]:
+    if (known := earlier.get(chunk.cell)) is None:
+        return earlier
+    return earlier | {chunk.cell: {name: known.get(name, []) + values for name, values in chunk.outcomes.items()}}
 
 
 def _slice(outcomes: Outcomes, start: int, stop: int) -> Outcomes:

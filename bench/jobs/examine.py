@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -14,6 +15,7 @@ from attacks.core.tuning import batch_limit
 from bench.identity import describe
 from bench.jobs.base import EXAMPLES, Job, pack_examples, spans
 from bench.jobs.measures import adjacent_correlation, seconds_per_image
+from bench.jobs.memory import within_memory
 from bench.judge import Judge
 from bench.models.key_file import fingerprint
 from bench.models.site import Site
@@ -37,27 +39,33 @@ class ExamineJob(Job):
 
     @property
     def size(self) -> int:
-        return self.stop - self.start
+        return self.stop - self.start + (not self.traits)
 
     @property
     def ids(self) -> list[str]:
         return [self.model]
 
+    def remainder(self, record: Record) -> "ExamineJob":
+        if isinstance(record, ModelRecord):
+            return replace(self, traits=Traits(**record.traits))
+        return replace(self, start=record.stop) if isinstance(record, Chunk) else self
+
     def work(self, site: Site) -> Iterator[Record]:
         dataset, model = site.dataset(self.spec), site.model(self.spec)
-        traits = self.traits or probe(model, dataset.test.take(0, PROBE_IMAGES, site.device)[0])
+        limit, (x, _) = batch_limit(dataset.shape, site.device), dataset.test.take(0, PROBE_IMAGES, site.device)
+        traits = self.traits or within_memory(lambda count: probe(model, x[:count]), PROBE_IMAGES)
         if not self.traits:
             curves = [checkpoint.curve() for checkpoint in site.checkpoints(self.spec)]
-            provenance = self._provenance(site, model) | self._measures(site, model)
+            provenance = self._provenance(site, model) | within_memory(partial(self._measures, site, model), limit)
             yield ModelRecord(id=self.model, traits=asdict(traits), provenance=provenance, curves=curves)
         for start, stop in spans(self.start, self.stop, self.chunk):
-            x, y = dataset.test.take(start, stop, site.device)
-            batch = batch_limit(dataset.shape, site.device)
-            judge = Judge(model=model, random=traits.random, batch=batch, stream=(self.spec.seed, start))
-            outcomes, examples = judge.score(x, y), None if start else self._examples(model, judge, x, y)
-            yield Chunk(
-                cell=self.cell, start=start, stop=stop, trials=judge.trials, outcomes=outcomes, examples=examples
-            )
+            yield within_memory(partial(self._chunk, site, model, traits, start, stop), limit)
+
+    def _chunk(self, site: Site, model: Model, traits: Traits, start: int, stop: int, batch: int) -> Chunk:
+        x, y = site.dataset(self.spec).test.take(start, stop, site.device)
+        judge = Judge(model=model, random=traits.random, batch=batch, stream=(self.spec.seed, start))
+        outcomes, examples = judge.score(x, y), None if start else self._examples(model, judge, x, y)
+        return Chunk(cell=self.cell, start=start, stop=stop, trials=judge.trials, outcomes=outcomes, examples=examples)
 
     def _examples(self, model: Model, judge: Judge, x: Tensor, y: Tensor) -> bytes:
         x = x[:EXAMPLES]
@@ -66,14 +74,13 @@ class ExamineJob(Job):
             arrays["transformed"] = _transformed(model, x)
         return pack_examples(**arrays)
 
-    def _measures(self, site: Site, model: Model) -> dict[str, Any]:
+    def _measures(self, site: Site, model: Model, batch: int) -> dict[str, Any]:
         dataset = site.dataset(self.spec)
         x, _ = dataset.test.take(0, CORRELATION_IMAGES, site.device)
         correlation = {"source": adjacent_correlation(x)}
         if not self.spec.origin.key_file:  # three numbers are enough to single out a small key
             correlation["transformed"] = adjacent_correlation(_transformed(model, x))
-        batch = x[: batch_limit(dataset.shape, site.device)]
-        return {"correlation": correlation, "inference_seconds": seconds_per_image(model, batch)}
+        return {"correlation": correlation, "inference_seconds": seconds_per_image(model, x[:batch])}
 
     def _provenance(self, site: Site, model: Model) -> dict[str, Any]:
         spec, dataset = self.spec, site.dataset(self.spec)

@@ -3,17 +3,19 @@
 import json
 import time
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 
 from attacks.core.steps import Chain, Prepare, State
 from attacks.core.threat import Grant
 from attacks.core.view import Setting, View, open_view
-from bench.files import replacing
+from bench.files import write_whole
 from bench.identity import code_of, digest
 from bench.models.site import Site
 from bench.models.spec import ModelSpec
@@ -47,7 +49,7 @@ class Preparation:
     setting: Setting
     _views: dict[str, Prepared] = field(default_factory=dict)
 
-    def prepare(self, model: Model, chain: Chain, grants: frozenset[Grant]) -> Prepared:
+    def prepare(self, model: Model, chain: Chain, grants: frozenset[Grant], batch: int | None = None) -> Prepared:
         site, spec = self.site, self.spec
         released = [member.released for member in model.members]
         address = digest(self.model_id, released, grants, spec.seed, precision_of(site.device))
@@ -58,15 +60,29 @@ class Preparation:
         prepared = self._views[address]
         for position, step in enumerate(chain):
             if isinstance(step, Prepare):
-                address = digest(address, step_identity(step))
+                address = digest(address, step_identity(step), spec.recipe if step.gives else None)
                 if address not in self._views:
-                    self._views[address] = self._advance(prepared, step, position, address)
+                    self._views[address] = self._advance(
+                        prepared, step, position, address, batch or prepared.view.batch
+                    )
                 prepared = self._views[address]
         return prepared
 
-    def _advance(self, before: Prepared, step: Prepare, position: int, address: str) -> Prepared:
-        view = replace(before.view, notes=Counter(before.view.notes))
+    @contextmanager
+    def lending(self, view: View) -> Iterator[None]:
+        """If an attack alters the networks that it is lent, the next chunk gets new ones, as after a restart."""
+        before = _condition(view)
+        try:
+            yield
+        finally:
+            if _condition(view) != before:
+                self._views.clear()
+
+    def _advance(self, before: Prepared, step: Prepare, position: int, address: str, batch: int) -> Prepared:
+        view = replace(before.view, batch=batch, notes=Counter(before.view.notes))
         state, seconds = self._fit(view, step, position, address)
+        # A file does not keep the order of its tensors, nor their alignment, on which rounding depends.
+        state = {name: state[name].clone() for name in sorted(state)}
         started = time.perf_counter()
         with seeded(view.device, "apply", self.spec.seed, position):
             view = step.apply(view, state)
@@ -86,6 +102,15 @@ class Preparation:
             state = {name: value.detach().contiguous().clone() for name, value in step.fit(view, rng).items()}
         seconds = time.perf_counter() - started
         if state and not self.spec.origin.key_file:
-            with replacing(path) as temporary:
-                save_file(state, temporary, metadata={"facts": json.dumps({"seconds": seconds, "notes": view.notes})})
+            noted = json.dumps({"seconds": seconds, "notes": view.notes}, default=int)
+            write_whole(path, save(state, metadata={"facts": noted}))
         return state, seconds
+
+
+def _condition(view: View) -> tuple[list[bool], list[int]]:
+    """The modes of the attacker's networks, and how often each of their tensors has been changed in place."""
+    networks = dict.fromkeys(member.network for model in view.models for member in model.members)
+    tensors = [tensor for network in networks for tensor in (*network.parameters(), *network.buffers())]
+    return [module.training for network in networks for module in network.modules()], [
+        each._version for each in tensors
+    ]

@@ -1,7 +1,8 @@
 """Training one network."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from bench.jobs.base import Job
 from bench.models.site import Site
@@ -13,14 +14,21 @@ class TrainJob(Job):
     member: int
     checkpoint: str  # its file name
     epochs: int
+    finished: int = 0
 
     @property
     def size(self) -> int:
-        return self.epochs
+        return self.epochs - self.finished
 
     @property
     def ids(self) -> list[str]:
         return [self.checkpoint]
+
+    def files(self, site: Site) -> list[Path]:
+        return self.spec_files()
+
+    def remainder(self, record: Record) -> "TrainJob":
+        return replace(self, finished=record.epochs) if isinstance(record, Progress) else self
 
     def work(self, site: Site) -> Iterator[Record]:
         for epochs in site.checkpoints(self.spec)[self.member].train(site.device):

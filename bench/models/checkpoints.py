@@ -1,5 +1,6 @@
 """The weights that the harness trains, each kept under the address of all that went into it."""
 
+import io
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,11 +9,12 @@ from pathlib import Path
 
 import torch
 from filelock import FileLock
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save
 
 from bench.datasets.base import Dataset
-from bench.files import replacing
+from bench.errors import InputError
+from bench.files import needing_space, write_whole
 from bench.identity import code_of, digest, source_digest
 from bench.models.key_file import fingerprint
 from bench.models.networks import build_network, network_code, network_identity
@@ -71,7 +73,10 @@ class Checkpoint:
 
     def load(self) -> Network:
         network = self.fresh_network(pretrained=False)
-        network.load_state_dict(load_file(self.path))
+        try:
+            network.load_state_dict(load_file(self.path))
+        except SafetensorError:
+            raise InputError(f"{self.path} is damaged; copy it again, or delete it to train anew") from None
         return network
 
     def curve(self) -> list[dict[str, float]]:
@@ -80,11 +85,16 @@ class Checkpoint:
         return curve
 
     def train(self, device: torch.device) -> Iterator[int]:
-        """Train unless that is done, from the last saved epoch on. Yields how many more epochs are finished."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.current.with_suffix(".lock")):  # two workers may want the same substitute
-            if not self.path.exists():
-                yield from self._train(device)
+        """Train unless that is done, from the last saved epoch on.
+
+        Yields the number of finished epochs, and the recipe's full number only once the weights are on disk.
+        """
+        with needing_space(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.current.with_suffix(".lock")):  # two workers may want the same substitute
+                if not self.path.exists():
+                    yield from self._train(device)
+        yield self.recipe.epochs
 
     def _train(self, device: torch.device) -> Iterator[int]:
         assert self.dataset.train is not None
@@ -96,16 +106,16 @@ class Checkpoint:
         unfinished = self.current.with_suffix(".unfinished")
         if unfinished.exists():
             training.load_state_dict(torch.load(unfinished, map_location=device, weights_only=True))
-            yield len(training.curve)
         unsaved_seconds = 0.0
-        for _ in training.epochs():
+        for finished in training.epochs():
+            if finished == self.recipe.epochs:
+                continue
             unsaved_seconds += training.curve[-1]["seconds"]
             if unsaved_seconds > _SECONDS_BETWEEN_SAVES:
-                with replacing(unfinished) as temporary:
-                    torch.save(training.state_dict(), temporary)
+                torch.save(training.state_dict(), state := io.BytesIO())
+                write_whole(unfinished, state.getvalue())
                 unsaved_seconds = 0.0
-            yield 1
+            yield finished
         weights = {name: value.cpu().contiguous().clone() for name, value in network.state_dict().items()}
-        with replacing(self.current) as temporary:
-            save_file(weights, temporary, metadata={"format": "pt", "curve": json.dumps(training.curve)})
+        write_whole(self.current, save(weights, metadata={"format": "pt", "curve": json.dumps(training.curve)}))
         unfinished.unlink(missing_ok=True)

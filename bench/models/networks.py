@@ -30,7 +30,9 @@ def network_identity(spec: NetworkSpec) -> tuple[object, ...]:
 def network_code(spec: NetworkSpec) -> str:
     if spec.network.startswith(TIMM):
         return version("timm")
-    return source_digest((ARCHITECTURES.get(spec.network) or spec.factory()).__module__)
+    if spec.network in ARCHITECTURES:
+        return source_digest(ARCHITECTURES[spec.network].__module__)
+    return source_digest(spec.source_module())
 
 
 def build_network(

@@ -7,7 +7,8 @@ import torch
 
 from bench.datasets.base import Dataset, Source
 from bench.errors import InputError
-from bench.identity import code_of, digest, file_digest
+from bench.files import file_digest, weights_digest
+from bench.identity import code_of, digest
 from bench.models.checkpoints import Checkpoint
 from bench.models.key_file import fingerprint, public_secret
 from bench.models.networks import build_network, check_fit, network_code, network_identity
@@ -26,6 +27,7 @@ class Site:
     workspace: Workspace
     device: torch.device
     keep_stale: bool = False
+    precision: str | None = None  # of the attacks, if they run on other machines than this one
     _datasets: dict[Source, Dataset] = field(default_factory=dict, init=False)
 
     def dataset(self, spec: ModelSpec) -> Dataset:
@@ -79,7 +81,7 @@ class Site:
         paths: list[Path] = [*spec.origin.files, *(checkpoint.path for checkpoint in self.checkpoints(spec))]
         if not all(path.exists() for path in paths):
             return None
-        weights: object = [file_digest(path) for path in paths]
+        weights: object = [(file_digest if spec.origin.files else weights_digest)(path) for path in paths]
         if not paths:
             weights = [network.state_dict() for network in self._given_networks(spec)]
         defense = spec.defense.instance

@@ -9,7 +9,7 @@ from bench.errors import unknown
 from bench.models.key_file import public_secret, read_key_file
 from bench.registry.document import Place, Table
 from bench.registry.fields import fill
-from bench.registry.imports import load_object
+from bench.registry.imports import load_module, load_object
 from bench.registry.plugin import Plugin
 from defenses.core.architectures import ARCHITECTURES
 from defenses.core.defense import Defense
@@ -61,6 +61,10 @@ class NetworkSpec:
         """The user's function that makes the network."""
         return load_object(self.network, self.place)
 
+    def source_module(self) -> str:
+        """Not the function's own module, which for a functools.partial is not the file that the user edits."""
+        return load_module(self.network, self.place).__name__
+
 
 @dataclass(frozen=True, kw_only=True)
 class Origin:
@@ -70,8 +74,11 @@ class Origin:
     checkpoint: Literal["pretrained"] | Path | tuple[Path, ...] | None = None  # a list has one per member
     entry: str | None = None  # which of several sets of weights in the file
     key_file: Path | None = None
+    clean_acc: float | None = None  # in percent, on the whole test split; a model that misses it fails
 
     def __post_init__(self) -> None:
+        if self.clean_acc is not None and not 1 < self.clean_acc <= 100:
+            raise ValueError("clean_acc is in percent, above 1 and at most 100: write 93.5, not 0.935")
         for path in self.files:
             if not path.is_file():
                 raise ValueError(f"checkpoint {path} does not exist")

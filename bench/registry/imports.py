@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from bench.errors import unknown
+from bench.registry import sources
 from bench.registry.document import Place
 
 _PRIVATE = "_bench_local_"
@@ -26,35 +27,45 @@ class _Neighbours:
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, self.folders) if path is None else None
-        if spec:
-            self.found.add(name)
-        return spec
+        if spec is None:
+            return None
+        self.found.add(name)
+        return sources.pinned(spec)
+
+
+def _is_users(name: str) -> bool:
+    return name.startswith(_PRIVATE) or name.partition(".")[0] in _neighbours.found
 
 
 _neighbours = _Neighbours()
+_submodules = sources.Finder(_is_users)
 
 
 def forget_local_modules() -> None:
     """Make the next import read users' files again, so that a notebook sees an edit."""
-    for name in list(sys.modules):
-        if name.startswith(_PRIVATE) or name.partition(".")[0] in _neighbours.found:
-            del sys.modules[name]
+    for name in list(filter(_is_users, sys.modules)):
+        del sys.modules[name]
+    sources.forget_unloaded()
     _neighbours.folders.clear()
     _neighbours.found.clear()
     importlib.invalidate_caches()
 
 
-def load_object(use: str, place: Place) -> Any:
-    location, _, name = use.rpartition(":")
+def load_module(use: str, place: Place) -> ModuleType:
+    location = use.rpartition(":")[0]
     path = place.resolve(location) if location.endswith(".py") else None
     if path and not path.is_file():
         raise place.error(f"there is no file {path}; a path is relative to the registry that names it")
     try:
-        module = _import_file(path) if path else importlib.import_module(location)
-    except Exception as error:
+        return _import_file(path) if path else importlib.import_module(location)
+    except (Exception, SystemExit) as error:  # a script that parses its arguments on import exits
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         where = f" at line {frames[-1].lineno}" if frames else ""
         raise place.error(f"importing {location} failed{where}: {type(error).__name__}: {error}") from None
+
+
+def load_object(use: str, place: Place) -> Any:
+    module, (location, _, name) = load_module(use, place), use.rpartition(":")
     if not hasattr(module, name):
         names = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         raise place.error(f"{location}: {unknown('name', name, names)}")
@@ -75,9 +86,5 @@ def _import_file(path: Path) -> ModuleType:
         _neighbours.folders.insert(0, folder)
     if _neighbours not in sys.meta_path:
         sys.meta_path.append(_neighbours)
-    # Cached bytecode goes by size and whole seconds, and so would miss a quick edit of one digit.
-    wrote_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
-    try:
-        return importlib.import_module(f"{package}.{path.stem}")
-    finally:
-        sys.dont_write_bytecode = wrote_bytecode
+        sys.meta_path.insert(0, _submodules)
+    return importlib.import_module(f"{package}.{path.stem}")

@@ -1,7 +1,7 @@
 """Reading and writing results. Every write is one transaction."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -40,6 +40,7 @@ class StoredMatrix:
     presentation: dict[str, Any]
     updated: str
     entries: list[Entry]
+    meanings: dict[str, str] = field(default_factory=dict)
 
 
 class Store:
@@ -48,21 +49,31 @@ class Store:
         self._writer = self._engine.execution_options(writes=True)
 
     def write(self, record: ModelRecord | Chunk | Failure) -> None:
-        with self._writer.begin() as connection:
-            if isinstance(record, Chunk):
-                _append(connection, record)
-            else:
-                table = models if isinstance(record, ModelRecord) else failures
-                connection.execute(insert(table).prefix_with("OR REPLACE"), vars(record))
+        self.write_all([record])
 
-    def write_matrix(self, name: str, dataset: str, presentation: dict[str, Any], rows: Sequence[Entry]) -> None:
+    def write_all(self, records: Iterable[ModelRecord | Chunk | Failure]) -> None:
+        with self._writer.begin() as connection:
+            for record in records:
+                if isinstance(record, Chunk):
+                    _append(connection, record)
+                else:
+                    table = models if isinstance(record, ModelRecord) else failures
+                    connection.execute(insert(table).prefix_with("OR REPLACE"), vars(record))
+
+    def write_matrix(
+        self,
+        name: str,
+        dataset: str,
+        presentation: dict[str, Any],
+        rows: Sequence[Entry],
+        meanings: Mapping[str, str] | None = None,
+    ) -> None:
         """Replace what a matrix's name stands for. The outcomes that it pointed to stay."""
         updated = datetime.now(UTC).isoformat(timespec="seconds")
         with self._writer.begin() as connection:
             connection.execute(delete(matrices).where(matrices.c.name == name))
-            connection.execute(
-                insert(matrices).values(name=name, dataset=dataset, presentation=presentation, updated=updated)
-            )
+            head = {"name": name, "dataset": dataset, "presentation": presentation, "meanings": dict(meanings or {})}
+            connection.execute(insert(matrices), head | {"updated": updated})
             values = [vars(row) | {"matrix": name, "position": position} for position, row in enumerate(rows)]
             if values:
                 connection.execute(insert(entries), values)
@@ -105,17 +116,34 @@ class Store:
                     found[row["cell"]].add(Chunk(**row))
         return found
 
+    def chunks(self, cell: str) -> list[Chunk]:
+        query = select(chunks).where(chunks.c.cell == cell).order_by(chunks.c.start)
+        with self._engine.connect() as connection:
+            return [Chunk(**row) for row in connection.execute(query).mappings()]
+
     def examples(self, cell: str) -> bytes | None:
         with self._engine.connect() as connection:
             found = connection.scalar(select(chunks.c.examples).where(chunks.c.cell == cell, chunks.c.start == 0))
         return bytes(found) if found else None
 
 
+def _tail(chunk: Chunk, start: int) -> Chunk:
+    """The chunk's last images. What it holds as a sum over images is shared out."""
+    share = (chunk.stop - start) / (chunk.stop - chunk.start)
+    return replace(
+        chunk,
+        start=start,
+        outcomes={name: values[start - chunk.start :] for name, values in chunk.outcomes.items()},
+        seconds=chunk.seconds * share,
+        per_model=[round(hits * share) for hits in chunk.per_model],
+        examples=None,
+    )
+
+
 def _append(connection: Connection, chunk: Chunk) -> None:
-    """Add the images that the cell lacks. Two jobs can share a cell, and then the first to finish an image counts."""
+    """Add the images that the cell lacks. Jobs and machines can share a cell; the first to store an image counts."""
     stored = connection.scalar(select(func.max(chunks.c.stop)).where(chunks.c.cell == chunk.cell)) or 0
     if not chunk.start <= stored < chunk.stop:
         return
-    outcomes = {name: values[stored - chunk.start :] for name, values in chunk.outcomes.items()}
-    connection.execute(insert(chunks), vars(chunk) | {"start": stored, "outcomes": outcomes})
+    connection.execute(insert(chunks), vars(chunk if stored == chunk.start else _tail(chunk, stored)))
     connection.execute(delete(failures).where(failures.c.id == chunk.cell))

@@ -35,7 +35,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Progress:
-    """Finished epochs. It is shown and not stored."""
+    """How many of a training's epochs are finished. It is shown and not stored."""
 
     epochs: int
 

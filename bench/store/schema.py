@@ -1,6 +1,18 @@
 """The tables. A change here needs a migration, and a new VERSION."""
 
-from sqlalchemy import JSON, BigInteger, Column, Float, ForeignKey, Integer, LargeBinary, MetaData, Table, Text
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    CheckConstraint,
+    Column,
+    Float,
+    ForeignKey,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
 
 VERSION = "1"  # the newest Alembic revision
 metadata = MetaData()
@@ -12,6 +24,7 @@ matrices = Table(
     Column("dataset", Text, nullable=False),
     Column("presentation", JSON, nullable=False),
     Column("updated", Text, nullable=False),  # ISO 8601, in UTC
+    Column("meanings", JSON, nullable=False),  # a digest per name, by which a merge tells whether two agree
 )
 
 entries = Table(
@@ -56,6 +69,8 @@ chunks = Table(
     Column("per_model", JSON, nullable=False),
     Column("outcomes", JSON, nullable=False),
     Column("examples", LargeBinary),
+    # SQLite would store a NumPy integer as a blob, which sorts after every number.
+    CheckConstraint("typeof(start) || typeof(stop) || typeof(trials) = 'integerintegerinteger'", name="whole_numbers"),
 )
 
 failures = Table(

@@ -1,7 +1,7 @@
 """Format 1."""
 
 from alembic import op
-from sqlalchemy import JSON, BigInteger, Column, Float, ForeignKey, Integer, LargeBinary, Text
+from sqlalchemy import JSON, BigInteger, CheckConstraint, Column, Float, ForeignKey, Integer, LargeBinary, Text
 
 revision = "1"
 down_revision = None
@@ -14,6 +14,7 @@ def upgrade() -> None:
         Column("dataset", Text, nullable=False),
         Column("presentation", JSON, nullable=False),
         Column("updated", Text, nullable=False),
+        Column("meanings", JSON, nullable=False),
     )
     op.create_table(
         "entries",
@@ -39,5 +40,8 @@ def upgrade() -> None:
         Column("seconds", Float, nullable=False),
         *(Column(name, JSON, nullable=False) for name in ("notes", "per_model", "outcomes")),
         Column("examples", LargeBinary),
+        CheckConstraint(
+            "typeof(start) || typeof(stop) || typeof(trials) = 'integerintegerinteger'", name="whole_numbers"
+        ),
     )
     op.create_table("failures", Column("id", Text, primary_key=True), Column("reason", Text, nullable=False))
