@@ -65,11 +65,9 @@ class AntiPiracy(Defense):
         raw = classifier.network.normalize(x)
         generated = self.generate(classifier.network, raw, classifier.key)
         authorised, pirated = _classify(classifier.network, torch.cat([generated, raw])).chunk(2)
-        return (
-            functional.cross_entropy(authorised, y)
-            + self.raw_weight * pirated.softmax(1).gather(1, y[:, None]).mean()
-            + self.distance_weight * torch.linalg.vector_norm(generated - raw)
-        )
+        confidence = pirated.softmax(1).gather(1, y[:, None]).mean()
+        distance: Tensor = torch.linalg.vector_norm(generated - raw)
+        return functional.cross_entropy(authorised, y) + self.raw_weight * confidence + self.distance_weight * distance
 
     def generate(self, network: Network, x: Tensor, key: Key) -> Tensor:
         """What the classifier sees in place of these normalised images."""

@@ -7,18 +7,19 @@ from itertools import combinations, islice, permutations, product
 import torch
 from torch import Tensor
 
-from attacks.core.steps import Prepare, State
-from attacks.core.threat import Grant, Threat
+from attacks.core.steps import State
+from attacks.core.threat import Threat
 from attacks.core.view import Setting, View
+from attacks.keys.finding import FindKey
 from attacks.keys.scoring import KeyScorer
 from attacks.keys.search import searchable
-from attacks.keys.state import NO_KEY_TO_FIND, keys_to_state, with_state_keys
+from attacks.keys.state import keys_to_state
 from defenses.core.keys import Key, Mask, Permutation, count_keys, random_secret
 from defenses.core.model import Classifier
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExhaustiveSearch(Prepare):
+class ExhaustiveSearch(FindKey):
     """Keeps the key that is most accurate on a batch of training images. An ensemble's members are searched apart."""
 
     images: int = 256
@@ -27,13 +28,9 @@ class ExhaustiveSearch(Prepare):
     def __post_init__(self) -> None:
         self.require_positive("images", "max_keys")
 
-    @property
-    def needs(self) -> tuple[Grant, ...]:
-        return ("weights", "data")
-
     def unsupported(self, setting: Setting, threat: Threat) -> str | None:
-        if setting.runs_without_key:
-            return NO_KEY_TO_FIND
+        if reason := super().unsupported(setting, threat):
+            return reason
         for member in setting.defense.members():
             keys = count_keys(member.key_space(setting.shape))
             if keys > self.max_keys:
@@ -47,9 +44,6 @@ class ExhaustiveSearch(Prepare):
         x, y = view.data.take(0, self.images, view.device)
         keys = [_best_key(view, member, KeyScorer(view, member, x, y, rng)) for member in guess.members]
         return keys_to_state(guess.with_keys(keys))
-
-    def apply(self, view: View, state: State) -> View:
-        return view.believing([with_state_keys(view.model, state)])
 
 
 def _best_key(view: View, member: Classifier, scorer: KeyScorer) -> Key:

@@ -4,18 +4,19 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from attacks.core.steps import Prepare, State
-from attacks.core.threat import Grant, Threat
+from attacks.core.steps import State
+from attacks.core.threat import Threat
 from attacks.core.view import Setting, View
+from attacks.keys.finding import FindKey
 from attacks.keys.scoring import KeyScorer
 from attacks.keys.search import Climb, swaps
-from attacks.keys.state import keys_to_state, with_state_keys
+from attacks.keys.state import keys_to_state
 from defenses.core.keys import Permutation, random_secret
 from defenses.watermark import Watermark
 
 
 @dataclass(frozen=True, kw_only=True)
-class ForgeWatermark(Prepare):
+class ForgeWatermark(FindKey):
     """Swaps the bits of random keys while τ rises, and keeps the best. It needs images, but not their labels.
 
     Swaps keep the number of ones. Left free, the search would end at the key of all zeros, which changes no image and
@@ -31,10 +32,6 @@ class ForgeWatermark(Prepare):
         self.require_positive("images", "restarts", "max_evaluations")
         if not 0 < self.ones <= 1:
             raise ValueError("ones must be above 0 and at most 1")
-
-    @property
-    def needs(self) -> tuple[Grant, ...]:
-        return ("weights", "data")
 
     def unsupported(self, setting: Setting, threat: Threat) -> str | None:
         return None if isinstance(setting.defense, Watermark) else "forges a watermark, and the defense is none"
@@ -57,6 +54,3 @@ class ForgeWatermark(Prepare):
                 climb.sweep(swaps(name, size))
         best = max(climbs, key=lambda climb: climb.best)
         return keys_to_state(view.model.with_keys([best.key(best.parts)]))
-
-    def apply(self, view: View, state: State) -> View:
-        return view.believing([with_state_keys(view.model, state)])

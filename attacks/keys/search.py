@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from attacks.core.steps import Prepare, State
-from attacks.core.threat import Grant, Threat
+from attacks.core.steps import State
+from attacks.core.threat import Threat
 from attacks.core.view import Setting, View
+from attacks.keys.finding import FindKey
 from attacks.keys.scoring import KeyScorer
-from attacks.keys.state import NO_KEY_TO_FIND, keys_to_state, with_state_keys
+from attacks.keys.state import keys_to_state
 from defenses.core.defense import Defense, Shape
 from defenses.core.keys import Key, Mask, Permutation, random_secret
 
@@ -42,7 +43,7 @@ class Move(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class KeySearch(Prepare):
+class KeySearch(FindKey):
     """From a random key, keep each swap that raises the accuracy on a batch of training images.
 
     Algorithm 2 swaps neighbours as bubble sort does, Algorithm 4 tries every pair once, and Algorithm 3 does that
@@ -61,13 +62,9 @@ class KeySearch(Prepare):
         if self.algorithm not in (2, 3, 4):
             raise ValueError("algorithm must be 2, 3 or 4")
 
-    @property
-    def needs(self) -> tuple[Grant, ...]:
-        return ("weights", "data")
-
     def unsupported(self, setting: Setting, threat: Threat) -> str | None:
-        if setting.runs_without_key:
-            return NO_KEY_TO_FIND
+        if reason := super().unsupported(setting, threat):
+            return reason
         if any(searchable(member, setting.shape) for member in setting.defense.members()):
             return None
         return "searches permutations and masks, and the defense has no such key"
@@ -80,9 +77,6 @@ class KeySearch(Prepare):
             space = searchable(member.defense, view.shape)
             keys.append(self._search(space, member.key, KeyScorer(view, member, x, y, rng)) if space else member.key)
         return keys_to_state(guess.with_keys(keys))
-
-    def apply(self, view: View, state: State) -> View:
-        return view.believing([with_state_keys(view.model, state)])
 
     def _search(self, space: dict[str, Permutation | Mask], start: Key, scorer: KeyScorer) -> Key:
         parts = {name: start[name].cpu().numpy() for name in space}

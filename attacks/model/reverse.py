@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
+from torch.nn import functional
 
 from attacks.core.steps import State
 from attacks.core.threat import Threat
@@ -13,9 +14,10 @@ from attacks.core.view import Setting, View
 from attacks.keys.fitting import Recovery
 from attacks.model.weights import weights_to_state, with_state_weights
 from defenses.anti_piracy import GENERATOR, AntiPiracy
-from defenses.core.model import Model
-from defenses.core.network import Network
+from defenses.core.model import Classifier, Model
 from defenses.passport import Passport, PassportNorm
+
+_COPYING_STEPS = 60
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,8 +25,8 @@ class _Reverse(Recovery):
     lr: float = 0.03
 
     @abstractmethod
-    def _stand_ins(self, network: Network) -> list[nn.Parameter]:
-        """The parameters that take the secret's place."""
+    def _stand_ins(self, view: View, member: Classifier) -> list[nn.Parameter]:
+        """The parameters that take the secret's place, set to where the descent should start."""
 
     def _without_secret(self, model: Model) -> Model:
         return model
@@ -32,7 +34,7 @@ class _Reverse(Recovery):
     def fit(self, view: View, rng: torch.Generator) -> State:
         model = self._without_secret(view.model)
         member = replace(model.members[0], network=copy.deepcopy(model.members[0].network))
-        free = [parameter.requires_grad_() for parameter in self._stand_ins(member.network)]
+        free = [parameter.requires_grad_() for parameter in self._stand_ins(view, member)]
         self.descend(view, member, free, lambda _: member, rng)
         model = model.with_members([member])
         self.note_accuracy(view, model, rng)
@@ -49,8 +51,8 @@ class ReversePassport(_Reverse):
     def unsupported(self, setting: Setting, threat: Threat) -> str | None:
         return None if isinstance(setting.defense, Passport) else "attacks passport layers, and the defense has none"
 
-    def _stand_ins(self, network: Network) -> list[nn.Parameter]:
-        layers = (module for module in network.modules() if isinstance(module, PassportNorm))
+    def _stand_ins(self, view: View, member: Classifier) -> list[nn.Parameter]:
+        layers = (module for module in member.network.modules() if isinstance(module, PassportNorm))
         return [parameter for layer in layers for parameter in layer.parameters()]
 
     def _without_secret(self, model: Model) -> Model:
@@ -66,5 +68,16 @@ class ReverseGenerator(_Reverse):
             None if isinstance(setting.defense, AntiPiracy) else "attacks a secret generator, and the defense has none"
         )
 
-    def _stand_ins(self, network: Network) -> list[nn.Parameter]:
-        return [network.get_parameter(GENERATOR)]
+    @torch.enable_grad()
+    def _stand_ins(self, view: View, member: Classifier) -> list[nn.Parameter]:
+        """Start by copying the input, as the owner's generator nearly does. From a random one, descent stalls."""
+        assert isinstance(member.defense, AntiPiracy)
+        weights = member.network.get_parameter(GENERATOR)
+        weights.requires_grad_()
+        raw = member.network.normalize(view.data.take(0, min(self.batch_size, self.images), view.device)[0])
+        optimizer = torch.optim.Adam([weights], self.lr)
+        for _ in range(_COPYING_STEPS):
+            optimizer.zero_grad()
+            functional.mse_loss(member.defense.generate(member.network, raw, member.key), raw).backward()
+            optimizer.step()
+        return [weights]
