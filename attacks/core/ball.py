@@ -53,7 +53,7 @@ def shrink(delta: Tensor, norm: Norm, radius: Tensor | float) -> Tensor:
     return flat.view(delta.shape)
 
 
-def largest(values: Tensor, count: Tensor | int) -> Tensor:
+def largest(values: Tensor, count: Tensor | float) -> Tensor:
     """Marks the `count` largest values of each row, and never more: ties go to the first."""
     count = (values.new_zeros(len(values), 1) + count).clamp(0, values.shape[1]).long()
     least = _descending(values).gather(1, (count - 1).clamp_min(0))
@@ -99,7 +99,12 @@ class Ball:
         if self.norm == "linf":
             return self.project(x, x + noise.uniform_(-self.radius, self.radius, generator=rng))
         noise.normal_(generator=rng)
-        return self.project(x, x + (noise if self.norm == "l0" else unit(noise, self.norm) * self.radius))
+        if self.norm != "l0":
+            return self.project(x, x + unit(noise, self.norm) * self.radius)
+        noisy = (x + noise).clamp_(0, 1)
+        # On a plain background many changes tie. Less than one level of jitter keeps the top rows from winning.
+        sizes = (noisy - x).abs_().add_(noise.uniform_(0, 1 / 512, generator=rng))
+        return torch.where(largest(sizes.flatten(1), self.radius).view(x.shape), noisy, x)
 
     def ascent(self, gradient: Tensor) -> Tensor:
         """The step of length 1 that gains most, in Linf or L2."""

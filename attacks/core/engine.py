@@ -17,6 +17,7 @@ from defenses.core.model import Model
 # Rounding differs with the batch an image is in. A win must be this share of the logits' spread to hold in any.
 SAFE_SHARE = 1e-5
 _MATERIAL_RISE = 0.05  # of the whole rise of the loss (Pintor et al. 2022, "incomplete optimization")
+_HAIR = 1e-6
 
 
 class Evaluation(NamedTuple):
@@ -48,7 +49,7 @@ class Engine:
 
     def gradient(self, x: Tensor, loss: Loss, *arguments: Tensor) -> Evaluation:
         """`loss(logits, *arguments)` and its gradient at `x`. Each argument has one row per image."""
-        parts = [self._evaluate(part, loss, rest) for part, *rest in self._batches(x, *arguments)]
+        parts = [self._evaluate(_off_edges(part), loss, rest) for part, *rest in self._batches(x, *arguments)]
         result = parts[0] if len(parts) == 1 else Evaluation(*map(torch.cat, zip(*parts, strict=True)))
         if self._is_first_gradient:
             self._is_first_gradient = False
@@ -108,6 +109,14 @@ class Engine:
         self.view.notes["gradients"] += len(flat)
         self.view.notes["zero_gradients"] += int((flat == 0).all(1).sum())
         self.view.notes["non_finite_gradients"] += int((~flat.isfinite()).any(1).sum())
+
+
+def _off_edges(x: Tensor) -> Tensor:
+    """Moves 0 and 1 a hair inwards. On its bounds `clamp` passes no gradient, which would freeze those values.
+
+    No other value moves: a quantizer may have a step beside it, and a transformed image may lie outside the box.
+    """
+    return x.masked_fill(x == 0, _HAIR).masked_fill_(x == 1, 1 - _HAIR)
 
 
 class Best:

@@ -19,6 +19,11 @@ class FGSM(Perturb):
     """One step to the edge of the ball (Goodfellow, Shlens and Szegedy 2015)."""
 
     @property
+    def steps(self) -> int:
+        """The audit compares attacks of many steps with those of one."""
+        return 1
+
+    @property
     def norms(self) -> tuple[Norm, ...]:
         return ("linf", "l2")
 

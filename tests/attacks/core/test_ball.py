@@ -48,6 +48,12 @@ def test_shrink_in_l0_beats_every_other_support(rng):
     torch.testing.assert_close(length(shrink(delta, "l0", 2), "l2"), kept.amax(0))
 
 
+def test_sparse_noise_spends_its_budget_evenly_over_a_black_image(rng):
+    changed = Ball("l0", 10).sample(torch.zeros(200, 1, 28, 28), rng) != 0
+    assert changed.sum((1, 2, 3)).tolist() == [10] * 200
+    assert changed[:, :, :14].sum() / changed.sum() == pytest.approx(0.5, abs=0.05)
+
+
 def test_ties_do_not_overspend_a_count():
     assert largest(torch.ones(3, 5), torch.tensor([[0], [2], [9]])).sum(1).tolist() == [0, 2, 5]
 

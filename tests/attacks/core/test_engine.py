@@ -15,6 +15,7 @@ from defenses import Defense
 from defenses.core.architectures import resnet20, small
 from defenses.standard import Standard
 from tests.attacks.gradient.linear import SHAPE, problem
+from tests.attacks.rigs import behind
 from tests.support import GREY, new_model
 
 
@@ -77,17 +78,34 @@ def test_of_several_rows_a_success_wins_if_exact_and_else_the_highest_loss(deplo
 @dataclass(frozen=True)
 class Root(Defense):
     def transform(self, x, key, rng):
-        return x.sqrt() * (x > 0)
+        return (x - 0.25).sqrt() * (x > 0.25)
 
 
 def test_nan_gradients_are_counted_and_spoil_no_other_value(rng):
     x = torch.full((3, *GREY), 0.5)
-    x[0, 0, 0, 0] = 0
+    x[0, 0, 0, 0] = 0.25
     view = view_of(new_model(Root()), rng, GREY, 10)
     gradient = Engine(view, rng).gradient(x, cross_entropy, torch.zeros(3, dtype=torch.long)).gradient
     assert (view.notes["gradients"], view.notes["non_finite_gradients"], view.notes["zero_gradients"]) == (3, 1, 0)
     assert gradient.isfinite().all()
     assert (gradient[0] != 0).float().mean() > 0.9
+
+
+@dataclass(frozen=True)
+class Clamped(Defense):
+    def transform(self, x, key, rng):
+        return x.clamp(0, 1)
+
+
+@pytest.mark.parametrize(("defense", "levels"), [(Clamped(), [0, 0.5, 1]), (Standard(), [-3, 0, 1, 4])], ids=repr)
+def test_values_on_and_past_the_edges_of_the_box_keep_their_gradient(defense, levels, rng):
+    model, layer, x, y = problem()
+    x = torch.tensor(levels, dtype=x.dtype)[torch.randint(len(levels), x.shape, generator=rng)].requires_grad_()
+    loss = margin_loss(layer(x.flatten(1)), y)
+    view = view_of(behind(defense, model, SHAPE), rng)
+    result = Engine(view, rng, "exact").gradient(x.detach(), margin_loss, y)
+    torch.testing.assert_close(result.gradient, torch.autograd.grad(loss.sum(), x)[0])
+    torch.testing.assert_close(result.loss, loss.detach(), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("step_size", "unconverged"), [(1e-5, 12), (1e-4, 0)])
