@@ -1,16 +1,13 @@
-"""Each defense's preprocessing time, as a share of a ResNet-20 training step on the same 128 images.
+"""Each defense's preprocessing time, as a share of a ResNet-20 training step on the same 128 images."""
 
-Run `python -m benchmarks.transforms [--device cuda] [--channels 1]` on a quiet machine.
-"""
-
-import argparse
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 from torch.utils.benchmark import Timer
 
+from benchmarks.rig import Cases, Rig, Row
 from defenses import Classifier, Defense, draw_key
 from defenses.bart import THESIS_GROUPS, BaRT
 from defenses.bit_depth import BitDepth
@@ -24,7 +21,8 @@ from defenses.dquant import DoubleQuantization
 from defenses.jpeg import JPEG
 from defenses.srp import SRP
 
-BATCH, SIDE, CLASSES = 128, 32, 10
+COLUMNS = ["ms", "step_ms", "share_of_step", "ms_with_gradient"]
+BATCH, SHAPE, CLASSES = 128, (3, 32, 32), 10
 STEPS = 4  # in an epoch, over which its fixed costs are spread
 DEFENSES: dict[str, Defense] = {
     "dquant": DoubleQuantization(),
@@ -35,45 +33,39 @@ DEFENSES: dict[str, Defense] = {
     "srp": SRP(),
     "jpeg": JPEG(),
     "bit-depth": BitDepth(),
-    "bart, 7 groups": BaRT(groups=THESIS_GROUPS),
-    "bart, 10 groups": BaRT(),
+    "bart-7": BaRT(groups=THESIS_GROUPS),
+    "bart-10": BaRT(),
 }
 
 
-def milliseconds(work: Callable[[], object]) -> float:
-    """The median over two seconds. The timer warms up, and waits for a GPU."""
+def milliseconds(work: Callable[[], object], seconds: float) -> float:
+    """The median over this long. The timer warms up, and waits for a GPU."""
     timer = Timer("work()", globals={"work": work}, num_threads=torch.get_num_threads())
-    return 1000 * timer.blocked_autorange(min_run_time=2).median
+    return 1000 * timer.blocked_autorange(min_run_time=seconds or 0.01).median
 
 
-def step_milliseconds(network: Network, x: Tensor) -> float:
+def step_milliseconds(network: Network, x: Tensor, seconds: float) -> float:
     """One step of the real training loop, with no defense."""
     data = TensorImages(x.repeat(STEPS, 1, 1, 1), torch.arange(STEPS * BATCH) % CLASSES)
     recipe = Recipe(epochs=10**6, batch_size=BATCH)
-    return milliseconds(partial(next, Training(Classifier(Defense(), network), data, recipe, seed=0).epochs())) / STEPS
+    epochs = Training(Classifier(Defense(), network), data, recipe, seed=0).epochs()
+    return milliseconds(partial(next, epochs), seconds) / STEPS
 
 
 def with_gradient(classifier: Classifier, x: Tensor, rng: torch.Generator) -> None:
     classifier.preprocess(x.detach().requires_grad_(), rng).sum().backward()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--channels", type=int, choices=(1, 3), default=3)
-    options = parser.parse_args()
-    shape, rng = (options.channels, SIDE, SIDE), torch.Generator(options.device).manual_seed(0)
-    x = torch.randint(256, (BATCH, *shape), generator=rng, device=options.device) / 255  # noise: JPEG's slowest input
-    network = Network(resnet20(shape, CLASSES)).to(options.device)
-    step = step_milliseconds(network, x)
-    print(f"ResNet-20 step: {step:.1f} ms on {options.device}, threads: {torch.get_num_threads()}\n")
-    print("| Defense | ms | Share of a step | ms with its gradient |\n|---|---:|---:|---:|")
-    for name, defense in DEFENSES.items():
-        classifier = Classifier(defense, network, draw_key(defense.key_space(shape), bytes(32), options.device))
-        forward = milliseconds(partial(classifier.preprocess, x, rng))
-        attacked = milliseconds(partial(with_gradient, classifier, x, rng))
-        print(f"| {name} | {forward:.1f} | {forward / step:.1%} | {attacked:.1f} |")
+def cases(rig: Rig) -> Cases:
+    rng, seconds = torch.Generator(rig.device).manual_seed(0), rig.sizes.repeat_seconds
+    x = torch.randint(256, (BATCH, *SHAPE), generator=rng, device=rig.device) / 255  # noise: JPEG's slowest input
+    network = Network(resnet20(SHAPE, CLASSES)).to(rig.device)
+    step = cache(partial(step_milliseconds, network, x, seconds))
 
+    def measure(defense: Defense) -> Row:
+        classifier = Classifier(defense, network, draw_key(defense.key_space(SHAPE), bytes(32), rig.device))
+        forward = milliseconds(partial(classifier.preprocess, x, rng), seconds)
+        attacked = milliseconds(partial(with_gradient, classifier, x, rng), seconds)
+        return {"ms": forward, "step_ms": step(), "share_of_step": 100 * forward / step(), "ms_with_gradient": attacked}
 
-if __name__ == "__main__":
-    main()
+    return {name: partial(measure, defense) for name, defense in DEFENSES.items()}

@@ -1,0 +1,21 @@
+"""Hiding the hardware's bfloat16. `python -m benchmarks.float32` is the `bench` command without it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest.mock import patch
+
+
+@contextmanager
+def without_bfloat16() -> Iterator[None]:
+    with (
+        patch("torch.cuda.is_bf16_supported", return_value=False),
+        patch("torch.cpu._is_avx512_bf16_supported", return_value=False),
+    ):
+        yield
+
+
+if __name__ == "__main__":
+    from bench.cli import main
+
+    with without_bfloat16():
+        main()
