@@ -20,7 +20,8 @@ Pixels = NDArray[np.uint8]  # channels, height, width
 # Okabe and Ito's colours, which colour-blind readers tell apart. With six markers, 42 series differ.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#808080")
 MARKERS = ("o", "s", "^", "D", "v", "P")  # as matplotlib names them
-MARKS = dict(zip(FLAGS, ascii_letters, strict=False))  # each flag's footnote letter
+_LETTERS = [letter for letter in ascii_letters if letter not in "iloIO"]  # these would pass for digits
+MARKS = dict(zip(FLAGS, _LETTERS, strict=False))  # each flag's footnote letter
 _ABOUT_THE_WEIGHTS = ("chance-accuracy", "stale-weights")
 
 

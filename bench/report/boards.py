@@ -155,7 +155,7 @@ def overview(scores: Scores, listed: list[Board]) -> Grid:
         rows=[
             [
                 Cell(defense),
-                Cell.of(scores.fullest(defense), "clean_acc"),
+                Cell.of(scores.fullest[defense], "clean_acc"),
                 *(Cell.of(scores.by_arena[arena][WORST_CASE].get(defense), "robust_acc") for arena in arenas),
             ]
             for defense in scores.defenses

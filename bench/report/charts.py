@@ -94,9 +94,9 @@ def trade_off(scores: Scores, boards: list[Board]) -> Figure:
         done = [each.worst for each in board.standings if each.worst.done]
         if board.bounded and not board.swept and done:
             series = [Series(s.defense, [_clean_and_robust(s)], "dots", scores.defenses.index(s.defense)) for s in done]
-            axes = Axis.percent(METRICS["clean_acc"]), Axis.percent("Worst-case robust accuracy (%)")
+            axes = Axis.percent(METRICS["clean_acc"]), Axis.percent(METRICS["robust_acc"])
             charts.append(Chart(str(board.arena), *axes, series))
-    return Figure(name="clean-against-robust", title="Clean against robust accuracy", charts=charts)
+    return Figure(name="clean-against-robust", title="Clean against worst-case robust accuracy", charts=charts)
 
 
 def _clean_and_robust(score: Score) -> Point:

@@ -31,7 +31,7 @@ _STYLE: Any = {
 def save_figure(figure: Figure, path: Path) -> None:
     columns = min(figure.columns, len(figure.charts))
     rows, legend = math.ceil(len(figure.charts) / columns), figure.legend
-    height = 0.7 + 0.16 * figure.charts[0].bars if figure.charts[0].bars else rows * (2.4 if columns < 3 else 1.8)
+    height = 0.7 + 0.16 * figure.charts[0].bars if figure.charts[0].bars else rows * (2.4 if columns < 3 else 2.0)
     width = _WIDTH if columns > 1 or figure.charts[0].bars else 0.7 * _WIDTH
     canvas = Canvas((width, min(_HEIGHT, height + 0.2 * math.ceil(len(legend) / 3))), layout="constrained")
     handles: dict[str, Any] = {}

@@ -92,11 +92,13 @@ def _platform(facts: dict[str, Any]) -> str:
 
 
 def methods(scores: Scores) -> list[str]:
-    """Paragraphs on the models, the attacks and the scoring."""
+    """Paragraphs on the models, the attacks, the scoring and the suites' stages."""
     done = [score for each in scores.by_defense.values() for score in each if score.done]
     if not done:
         return []
-    return [" ".join(sentences) for sentences in (_models(scores), _attacks(scores), _scoring(scores, done))]
+    stages = _chains(score for score in done if score.first.is_stage)
+    paragraphs = (_models(scores), _attacks(scores), _scoring(scores, done), stages)
+    return list(filter(None, map(" ".join, paragraphs)))
 
 
 def _models(scores: Scores) -> Iterator[str]:
@@ -124,13 +126,17 @@ def _attacks(scores: Scores) -> Iterator[str]:
         attacks = listing(dict.fromkeys(score.attack for score in own if not score.first.is_stage))
         described = threat_in_words(own[0]).removeprefix("The")
         yield f"Under {threat}{f' ({balls})' if balls else ''}, the{described} We ran {attacks}."
+    yield from _chains(score for own in threats.values() for score in own if not score.first.is_stage)
+
+
+def _chains(done: Iterable[Score]) -> Iterator[str]:
+    """Each attack's steps. One that adapts to the defense has a sentence per form."""
     chains: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
-    for own in threats.values():
-        for score in own:
-            chains[score.attack, chain_in_words(score)][score.defense] = None
+    for score in done:
+        chains[score.attack, chain_in_words(score)][score.defense] = None
     names = [attack for attack, _ in chains]
     for (attack, chain), defenses in chains.items():
-        yield f"{attack}{f' on {listing(defenses)}' if names.count(attack) > 1 else ''} is {chain}."
+        yield f"Attack {attack}{f' on {listing(defenses)}' if names.count(attack) > 1 else ''} is {chain}."
 
 
 def _scoring(scores: Scores, done: list[Score]) -> Iterator[str]:

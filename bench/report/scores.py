@@ -76,7 +76,7 @@ class Score:
     def ranked(self) -> bool:
         return all(row.ranked for row in self.rows)
 
-    @property
+    @cached_property
     def n(self) -> int:
         return min(row.n for row in self.rows)
 
@@ -138,9 +138,13 @@ class Scores:
     def is_swept(self, threat: str) -> bool:
         return sum(arena.threat == threat for arena in self.by_arena) > 1
 
-    def fullest(self, defense: str) -> Score:
-        """The defense's score on the most images, from which to read what belongs to the model."""
-        return max(self.by_defense[defense], key=lambda score: (score.n, score.status != NOT_APPLICABLE))
+    @cached_property
+    def fullest(self) -> dict[str, Score]:
+        """Each defense's score on the most images, from which to read what belongs to the model."""
+        return {
+            defense: max(own, key=lambda score: (score.n, score.status != NOT_APPLICABLE))
+            for defense, own in self.by_defense.items()
+        }
 
     def model(self, defense: str) -> ModelRecord | None:
         """That of the first seed that has one."""

@@ -117,7 +117,7 @@ class Table:
         defense = row + slot.column.suffix
         if slot.arena:
             return self.scores.by_arena[slot.arena][slot.attack].get(defense)
-        return self.scores.fullest(defense) if defense in self.scores.defenses else None
+        return self.scores.fullest.get(defense)
 
     def published(self, row: str, slot: Slot) -> float | None:
         if not self.source:
