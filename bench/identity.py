@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from bench.errors import InputError
 from bench.files import file_digest
 from bench.registry import sources
 from bench.registry.imports import is_local
@@ -82,7 +83,11 @@ def code_of(plugin: object) -> str:
 
 
 def forget_sources() -> None:
+    """Start a new run, once users' files have been unloaded. What stays loaded must still be what is on disk."""
     source_digest.cache_clear()
+    for path, text in sources.snapshot().items():
+        if path.exists() and _parse(path.read_bytes())[0] != _parse(text)[0]:
+            raise InputError(f"{path} has changed since Python imported it; restart Python, or the notebook's kernel")
 
 
 def _imported_files(path: Path, roots: dict[str, Path]) -> Iterator[Path]:

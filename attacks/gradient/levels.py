@@ -10,6 +10,7 @@ from attacks.core.ball import Ball
 from attacks.core.engine import Best, Engine
 from attacks.core.losses import cross_entropy
 from attacks.core.rewired import rewire, skip
+from attacks.core.memory import is_out_of_memory
 from attacks.core.steps import Perturb
 from attacks.core.threat import Threat
 from attacks.core.view import Setting, View
@@ -84,7 +85,9 @@ def _destinations(member: Classifier, image: Tensor, rng: torch.Generator) -> Te
         output = member.preprocess(image, rng).flatten()
         (slope,) = torch.autograd.grad(output, image, torch.ones_like(output), retain_graph=True)
         (weighted,) = torch.autograd.grad(output, image, unmoved.float())
-    except (RuntimeError, TypeError):  # no backward pass, or another size
+    except (RuntimeError, TypeError) as error:  # no backward pass, or another size
+        if is_out_of_memory(error):
+            raise
         return unmoved
     found = (weighted / slope).flatten().nan_to_num(-1, -1, -1).round().long()
     return found if torch.equal(found.sort().values, unmoved) else unmoved

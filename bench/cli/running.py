@@ -1,6 +1,10 @@
 """`bench run`, `bench plan` and `bench merge`."""
 
+import atexit
+import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +14,18 @@ from bench.cli.options import with_selection, with_slurm, with_workspace
 from bench.workspace import Workspace
 
 CELL_FAILED = 1
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Spares the collector its walks through the libraries' objects, now and at exit: a fifth of an idle run."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.freeze)
 
 
 @click.command()
@@ -24,14 +40,16 @@ CELL_FAILED = 1
 @with_workspace
 def run(strict: bool, in_process: bool, **options: Any) -> None:
     """Train what is missing, attack, store, and write the report. A rerun resumes."""
-    from rich.console import Console
+    with _importing():
+        from rich.console import Console
 
-    from bench.api import Request
-    from bench.cli.terminal import print_failures, print_leaderboard
-    from bench.report import write_report
-    from bench.scoring.rows import FAILED
-    from bench.scoring.table import Results
-    from bench.store.database import Store
+        import bench.runner  # noqa: F401
+        from bench.api import Request
+        from bench.cli.terminal import print_failures, print_leaderboard
+        from bench.report import write_report
+        from bench.scoring.rows import FAILED
+        from bench.scoring.table import Results
+        from bench.store.database import Store
 
     request, log = Request(**options, isolated=not in_process), Console(stderr=True)
     plan = request.run(log)

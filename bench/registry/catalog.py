@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ SECTIONS = {
     "matrices": "matrix",
 }
 MAX_SWEEP = 1_000
+MAX_POINTS = 100_000  # of all the sweeps in one file
 NO_OVERRIDES = Table({}, Place(SHIPPED))
 
 Attack = tuple[Plugin[Step], ...]
@@ -49,7 +51,7 @@ class Registry:
         forget_local_modules()
         forget_sources()
         self.own = _read_sections(file) if file else {}
-        shipped = _read_sections(SHIPPED)
+        shipped = _shipped_sections()
         self.sections = {name: shipped.get(name, NO_OVERRIDES) for name in SECTIONS}
         for name, entries in self.own.items():
             self.sections[name] = self.sections[name].updated(entries)
@@ -114,12 +116,31 @@ def check_order(chain: Attack, place: Place) -> None:
         raise place.error("`auto` chooses its own steps, so it cannot be part of a chain")
 
 
+@cache
+def _shipped_sections() -> dict[str, Table]:
+    """Parsing them takes longer than a small `bench.evaluate`."""
+    return _read_sections(SHIPPED)
+
+
 def _read_sections(file: Path) -> dict[str, Table]:
     document = read_document(file)
     for name in document:
         if name not in SECTIONS:
             raise document.at(name).error(unknown("section", name, SECTIONS))
+    if (points := _points(document)) > MAX_POINTS:
+        raise Place(file).error(f"its sweeps have {points:,} points in all, and the limit is {MAX_POINTS:,}")
     return {name: as_table(part, document.at(name), name) for name, part in document.items() if part is not None}
+
+
+def _points(value: object) -> int:
+    """Counted without building them. A sweep that is too large by itself is left to be refused at its line."""
+    if isinstance(value, list):
+        return sum(map(_points, value))
+    if not isinstance(value, Table):
+        return 0
+    if isinstance(sweep := value.get("sweep"), Table):
+        return min(math.prod(len(each) for each in sweep.values() if isinstance(each, list)), MAX_SWEEP)
+    return sum(map(_points, value.values()))
 
 
 def _checked(plugin: Plugin[Any]) -> Plugin[Any]:

@@ -3,12 +3,13 @@
 import json
 import math
 import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError, YAMLWarning
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from bench.errors import InputError
@@ -16,9 +17,20 @@ from bench.errors import InputError
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 20
 MAX_VALUES = 200_000  # counted with aliases expanded
+MAX_CHARACTERS = 10 * MAX_BYTES  # likewise
 
 _NUMBER = r"(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
+_PLAIN_TAGS = {
+    f"tag:yaml.org,2002:{kind}"
+    for kind in ("map", "seq", "str", "int", "float", "bool", "null", "timestamp", "merge", "value", "yaml")
+}
+_FIXES = {
+    "'\\t'": "indent with spaces",
+    "'`'": "remove the Markdown fence",
+    "double-quoted": "write a path with / or in single quotes",
+    "mapping values are not allowed": "check the indentation, and quote any text that holds a colon",
+}
 
 
 class Place(NamedTuple):
@@ -30,7 +42,10 @@ class Place(NamedTuple):
 
     def resolve(self, path: str | Path) -> Path:
         """A path is relative to the file that names it."""
-        return (self.file.parent / Path(path).expanduser()).resolve()
+        try:
+            return (self.file.parent / Path(path).expanduser()).resolve()
+        except (ValueError, RuntimeError, OSError) as error:
+            raise self.error(f"{str(path)[:200]!r} is not a usable path: {error}") from None
 
 
 class Table(dict[str, Any]):
@@ -81,12 +96,17 @@ def read_document(path: Path) -> Table:
 
 def parse(text: bytes | str, path: Path) -> Any:
     try:
-        root = YAML(typ="safe", pure=True).compose(text)
+        with warnings.catch_warnings(action="ignore", category=YAMLWarning):
+            root = YAML(typ="safe", pure=True).compose(text)
     except MarkedYAMLError as error:
-        hint = "; indent with spaces" if "'\\t'" in str(error.problem) else ""
+        hint = next((f"; {fix}" for sign, fix in _FIXES.items() if sign in f"{error.context} {error.problem}"), "")
+        if b"\xc2\xa0" in (text.encode() if isinstance(text, str) else text):
+            hint += "; the file holds no-break spaces, which YAML does not read as spaces"
         raise Place(path, error.problem_mark.line + 1).error(f"not valid YAML: {error.problem}{hint}") from None
     except YAMLError as error:
         raise Place(path).error(f"not UTF-8 text; save it as UTF-8 ({str(error).splitlines()[0]})") from None
+    except (ValueError, OverflowError, AssertionError) as error:  # how the library refuses some escapes and versions
+        raise Place(path).error(f"not valid YAML: {error}") from None
     except RecursionError:
         raise Place(path).error(f"nested deeper than {MAX_DEPTH} levels") from None
     return None if root is None else _Reader(path).value(root, 0)
@@ -95,7 +115,7 @@ def parse(text: bytes | str, path: Path) -> Any:
 class _Reader:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.count = 0
+        self.count = self.characters = 0
 
     def place(self, node: Node) -> Place:
         return Place(self.path, node.start_mark.line + 1)
@@ -106,11 +126,19 @@ class _Reader:
             raise self.place(node).error(f"nested deeper than {MAX_DEPTH} levels")
         if self.count > MAX_VALUES:
             raise self.place(node).error(f"more than {MAX_VALUES:,} values once aliases are expanded")
+        if node.tag not in _PLAIN_TAGS:
+            raise self.place(node).error(f"the tag {node.tag} is not read here; remove it")
         if isinstance(node, ScalarNode):
+            self.charge(node)
             return self.scalar(node)
         if isinstance(node, MappingNode):
             return self.table(node, depth)
         return [self.value(item, depth + 1) for item in node.value]
+
+    def charge(self, node: ScalarNode) -> None:
+        self.characters += len(node.value)
+        if self.characters > MAX_CHARACTERS:
+            raise self.place(node).error(f"more than {MAX_CHARACTERS:,} characters once aliases are expanded")
 
     def table(self, node: MappingNode, depth: int) -> Table:
         table = Table({}, self.place(node))
@@ -118,13 +146,16 @@ class _Reader:
             place = self.place(key)
             if not isinstance(key, ScalarNode):
                 raise place.error("a key must be plain text")
+            self.charge(key)
             if key.value in table:
                 raise place.error(f"'{key.value}' is given twice, first on line {table.at(key.value).line}; remove one")
             if ":" in key.value and not value.value:
                 raise place.error(f"'{key.value}' needs a space after its colon")
             table[key.value], table.places[key.value] = self.value(value, depth + 1), place
-        if "<<" in table:
-            return as_table(table["<<"], table.at("<<"), "what << merges").updated(table.without("<<"))
+        merged = table.pop("<<", [])
+        for base in merged if isinstance(merged, list) else [merged]:  # the first wins, as in YAML 1.1
+            joined = as_table(base, table.at("<<"), "what << merges").updated(table)
+            table = Table(joined, table.place, joined.places)
         return table
 
     def scalar(self, node: ScalarNode) -> Any:

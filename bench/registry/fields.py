@@ -22,7 +22,10 @@ def field_names(cls: Any) -> set[str]:
 def fill(cls: type[T], table: Table, also_known: set[str] | None = None) -> T:
     """Raises InputError at the line of a key that is unknown, mistyped, or refused by the class itself."""
     fields = [field for field in dataclasses.fields(cls) if field.init]  # type: ignore[arg-type]
-    hints, names = get_type_hints(cls), field_names(cls)
+    try:
+        hints, names = get_type_hints(cls), field_names(cls)
+    except NameError as error:
+        raise table.place.error(f"the annotations of {cls.__name__} cannot be read: {error}; import it") from None
     rest = next((field.name for field in fields if field.metadata.get("rest")), None)
     values: dict[str, Any] = {}
     for key, value in table.items():
@@ -40,6 +43,8 @@ def fill(cls: type[T], table: Table, also_known: set[str] | None = None) -> T:
         return cls(**values)
     except (ValueError, TypeError) as error:
         raise blame(table, str(error)).error(str(error)) from None
+    except (Exception, SystemExit) as error:
+        raise table.place.error(f"{cls.__name__} raised {type(error).__name__}: {error}") from None
 
 
 def blame(table: Table, message: str) -> Place:
@@ -55,10 +60,16 @@ def convert(value: object, hint: Any, key: str, place: Place) -> Any:
         problems = error.errors()
         wanted = dict.fromkeys(_wanted(problem["msg"], problem["loc"]) for problem in problems)
         found = problems[0]["input"]
-        raise place.error(f"{key}: {' or '.join(wanted)}, but found {json.dumps(found, default=str)}") from None
-    if isinstance(converted, tuple):
-        return tuple(place.resolve(item) if isinstance(item, Path) else item for item in converted)
-    return place.resolve(converted) if isinstance(converted, Path) else converted
+        raise place.error(f"{key}: {' or '.join(wanted)}, but found {json.dumps(found, default=str)[:200]}") from None
+    return _with_absolute_paths(converted, place)
+
+
+def _with_absolute_paths(value: Any, place: Place) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(_with_absolute_paths(item, place) for item in value)
+    if isinstance(value, dict):
+        return {key: _with_absolute_paths(item, place) for key, item in value.items()}
+    return place.resolve(value) if isinstance(value, Path) else value
 
 
 def _wanted(message: str, location: tuple[int | str, ...]) -> str:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -128,7 +129,8 @@ class _Resolver:
 
     def study(self) -> Study:
         matrix = self.matrix
-        subjects, trials = tuple(self.subjects()), tuple(self.trials())
+        subjects = tuple(self.subjects())
+        trials = tuple(islice(self.trials(), MAX_CELLS // (len(subjects) * len(matrix.seeds)) + 1))
         if len(subjects) * len(matrix.seeds) * len(trials) > MAX_CELLS:
             raise self.entry.place.error(f"the matrix has more than {MAX_CELLS:,} cells; split it")
         for source in (self.declared, self.settings):
