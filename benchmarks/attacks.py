@@ -28,7 +28,8 @@ def cases(rig: Rig) -> Cases:
 def _compare(open_arena: Callable[[], Arena], sizes: Sizes, case: Case, peer: str) -> Row:
     arena, count = open_arena(), sizes.pgd_images
     if case.attack != "pgd":
-        case = replace(case, steps=sizes.steps, searches=sizes.searches, queries=sizes.queries)
+        steps = sizes.single_run_steps if case.attack in ("fmn", "sigma-zero") else sizes.steps
+        case = replace(case, steps=steps, searches=sizes.searches, queries=sizes.queries)
         count = sizes.slow_images if peer == "art" and case.eps is None else sizes.images
     count = min(count, len(arena.x))
     if case.eps == "half":

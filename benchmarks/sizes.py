@@ -14,6 +14,7 @@ class Sizes:
     images: int = 128
     slow_images: int = 8  # for ART's CW and EAD, which take minutes on more
     steps: int = 100
+    single_run_steps: int = 100  # of FMN and sigma-zero, which have no rounds or targets to multiply them
     searches: int = 9
     queries: int = 5000
     # Algorithms 2 to 4.
@@ -38,6 +39,7 @@ class Sizes:
     few: int = 8
     many: int = 512  # at 32 pixels; an eighth as many at 224, and likewise for training
     variants: bool = True  # every registry entry of a defense, and not only the first
+    wide_shell: bool = True  # every defense and attack by the command line too, and not only one of each
 
 
 _CPU = Sizes()
@@ -64,7 +66,7 @@ _SHORT_CPU = replace(
     images=32,
     slow_images=4,
     steps=20,
-    searches=4,
+    searches=5,
     queries=200,
     block=2,
     sweeps=3,
@@ -78,6 +80,7 @@ _SHORT_CPU = replace(
     survey_train_images=512,
     many=128,
     variants=False,
+    wide_shell=False,
 )
 _SHORT_GPU = replace(
     _GPU,
@@ -86,7 +89,7 @@ _SHORT_GPU = replace(
     images=512,
     slow_images=8,
     steps=30,
-    searches=4,
+    searches=5,
     queries=400,
     sweeps=2,
     epochs=1,
@@ -97,6 +100,7 @@ _SHORT_GPU = replace(
     survey_train_images=1024,
     many=1024,
     variants=False,
+    wide_shell=False,
 )
 _TINY = replace(
     _SHORT_CPU,
@@ -105,6 +109,7 @@ _TINY = replace(
     images=4,
     slow_images=2,
     steps=10,
+    single_run_steps=10,
     searches=1,
     queries=10,
     sweeps=1,

@@ -27,6 +27,7 @@ from defenses.core.model import Classifier
 
 COLUMNS = ["n", "status", "seconds", "attack_seconds", "images_per_second", "passes_per_second", "trained_per_second"]
 _MATRIX, _USUAL_ATTACK = "survey", "pgd-20"
+_COMMAND_SECONDS = 60  # the cap on a command, or on any case that must start Python first
 # The attacks that do not apply to an undefended model in `white-box`, by a defense and a threat that suit them.
 _STAGES = {
     ("standard", "l2"): "cw cw-20 deepfool art-cw boundary",
@@ -53,10 +54,11 @@ def cases(rig: Rig) -> Cases:
     for ground in (_Ground(rig, 32), _Ground(rig, 224)):
         for way, amount in product(("python", "shell"), ("few", "many")):
             prefix, count = f"{way}/{ground.side}px/{amount}", ground.counts[amount]
-            found |= {f"{prefix}/defense/{name}": partial(ground.defense, way, count, name) for name in defenses}
-            found |= {
-                f"{prefix}/attack/{name}": partial(ground.attack, way, count, name) for name in shipped["attacks"]
-            }
+            wide = way == "python" or rig.sizes.wide_shell
+            for name in defenses if wide else ["standard"]:
+                found[f"{prefix}/defense/{name}"] = partial(ground.defense, way, count, name)
+            for name in shipped["attacks"] if wide else ["pgd-50"]:
+                found[f"{prefix}/attack/{name}"] = partial(ground.attack, way, count, name)
             commands = (
                 ("evaluate", "run", "results") if way == "python" else ("run", "plan", "report", "export", "list")
             )
@@ -126,7 +128,7 @@ class _Ground:
             return preprocess(classifier, x, rng)
 
         with patch.object(Classifier, "preprocess", counting):
-            row = self.capped(count, partial(self.run, way, workspace))
+            row = self.capped(count, partial(self.run, way, workspace), _COMMAND_SECONDS if way == "shell" else None)
         if len(passes) > 1:
             row["passes_per_second"] = sum(size for _, size in passes[:-1]) / (passes[-1][0] - passes[0][0])
         if row["status"] == "done":
@@ -147,7 +149,9 @@ class _Ground:
         if way == "shell":
             options = {"list": (), "run": ("--device", device), "plan": ("--device", device)}.get(name, ())
             matrix = () if name == "list" else ("--matrix", _MATRIX)
-            return self.capped(count, partial(self.rig.bench, name, *matrix, *options, *_folders(workspace)), 60)
+            return self.capped(
+                count, partial(self.rig.bench, name, *matrix, *options, *_folders(workspace)), _COMMAND_SECONDS
+            )
         with np.load(self.images) as arrays:
             x, y = arrays["x_test"][:count, : self.rig.data.shape[0]], arrays["y_test"][:count]
         calls: dict[str, Callable[[], object]] = {
@@ -157,7 +161,7 @@ class _Ground:
             ),
             "results": partial(bench.results, _MATRIX, out=workspace.out),
         }
-        return self.capped(count, calls[name], 60)
+        return self.capped(count, calls[name], _COMMAND_SECONDS)
 
     def capped(self, count: int, work: Callable[[], object], seconds: float | None = None) -> Row:
         started, rate = time.perf_counter(), math.nan

@@ -10,7 +10,6 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, Dataset
-from torchvision import transforms
 
 from attacks.core.ball import Ball
 from attacks.gradient.pgd import PGD
@@ -72,6 +71,8 @@ class _Pictures(Dataset[tuple[Tensor, int]]):
     """Serves arrays as `torchvision.datasets.CIFAR10` does, which cannot read every layout that we can."""
 
     def __init__(self, pixels: Tensor, labels: Tensor, recipe: Recipe) -> None:
+        from torchvision import transforms  # like any peer, only when it runs
+
         self.arrays, self.labels = pixels.permute(0, 2, 3, 1).squeeze(3).contiguous().numpy(), labels.tolist()
         crop = transforms.RandomCrop(pixels.shape[2:], recipe.crop_padding)
         self.transform = transforms.Compose([crop, transforms.RandomHorizontalFlip(), transforms.ToTensor()])

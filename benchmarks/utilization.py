@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import cache, partial
 
 import torch
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -54,7 +53,7 @@ def _measure(
     if rig.device.type == "cuda":
         with profile(activities=[ProfilerActivity.CUDA]) as trace:
             timed(work)
-        events = (event for event in trace.events() if event.device_type == DeviceType.CUDA)
+        events = (event for event in trace.events() if event.device_type.name == "CUDA")
         spans = [(event.time_range.start, event.time_range.end) for event in events]
         # Over the time without the profiler, which slows the host and hardly the kernels.
         row |= {"busy_share": 100 * covered(spans) / 1e6 / seconds, "kernels": len(spans) / steps}
@@ -85,7 +84,7 @@ def _flops(rig: Rig, architecture: str, trains: bool) -> int:
     x = torch.zeros(1, *rig.data.shape, device=rig.device, requires_grad=not trains)
     with FlopCounterMode(display=False) as counter:
         network(x).sum().backward()
-    return counter.get_total_flops()
+    return int(counter.get_total_flops())
 
 
 def _training(rig: Rig, network: Network, batch: int) -> Work:
