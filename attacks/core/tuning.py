@@ -78,6 +78,6 @@ class _Tracer(fx.Tracer):
 
 def _trace(body: nn.Module) -> fx.Graph:
     try:
-        return _Tracer().trace(body)
+        return _Tracer().trace(copy.deepcopy(body))  # a forward that keeps an activation would keep a proxy
     except Exception:  # any Python that branches on a tensor; such a network runs unfolded
         return fx.Graph()
