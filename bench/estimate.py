@@ -8,6 +8,8 @@ import torch
 
 from attacks.core.traits import probe
 from attacks.core.tuning import batch_limit
+from bench.errors import InputError
+from bench.jobs.base import PLUGIN_ERRORS, explain
 from bench.jobs.examine import PROBE_IMAGES
 from bench.models.site import Site
 from bench.planner import Plan, Planner, Selection
@@ -41,7 +43,10 @@ def forecast(study: Study, site: Site, selection: Selection) -> Forecast:
     pace: dict[str, float] = {}
     for subject in planner.chosen_subjects():
         if subject.spec in pending or (subject.name, subject.spec.seed) in unexamined:
-            pace[subject.name] = _examine(subject, site, planner)
+            try:
+                pace[subject.name] = _examine(subject, site, planner)
+            except PLUGIN_ERRORS as error:  # a traceback would print a message that may quote a key
+                raise InputError(f"{subject.name}: {explain(error, subject.spec)}") from None
     plan = planner.plan()
     stored = {entry.key: min(entry.samples, planner.counts[entry.cell or ""]) for entry in plan.entries}
     training = sum(
