@@ -1,41 +1,46 @@
 """Evaluating a model in hand. It takes the same path as a matrix, in a temporary folder."""
 
-import copy
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from rich.console import Console
-from torch import nn
+from torch import Tensor, nn
 
-from attacks.core.steps import Step
+from attacks.core.steps import Perturb, Prepare, Step, Suite
 from attacks.core.threat import Threat
 from bench.api import results
 from bench.datasets.arrays import from_arrays
+from bench.datasets.assembly import MAX_CLASSES, numbered
 from bench.datasets.base import Dataset, Source
 from bench.errors import InputError
-from bench.execution.executor import open_executor, parse_devices
+from bench.execution.executor import InProcess, parse_devices
+from bench.identity import digest
+from bench.models.modules import plain_copy
 from bench.models.site import Site
-from bench.models.spec import ModelSpec, NetworkSpec, Origin
+from bench.models.spec import PRETRAINED, ModelSpec, NetworkSpec, Normalization, Origin
 from bench.planner import Selection
 from bench.registry.catalog import Attack, Registry, check_order
 from bench.registry.document import Place, table_of
-from bench.registry.fields import fill
 from bench.registry.plugin import Plugin
 from bench.registry.study import Study, Subject, Trial, open_registry
 from bench.runner import run_study
 from bench.workspace import PathLike, Workspace
-from defenses.core.defense import Defense
+from defenses.core.defense import Defense, Shape
+from defenses.core.seeding import seeded
 from defenses.standard import Standard
 
 _NAME = "evaluate"
 _HERE = Place(Path("bench.evaluate"))
 
-AttackArgument = str | Step | Sequence[Step]
+OneAttack = str | Step | Sequence[Step]
+Attacks = OneAttack | Sequence[OneAttack] | Mapping[str, OneAttack]
 
 
 def evaluate(
@@ -44,45 +49,53 @@ def evaluate(
     y: Any,
     *,
     threat: str | Threat | Mapping[str, Any] = "white-box",
-    attacks: AttackArgument | Sequence[AttackArgument] = "auto",
-    eps: float | None = None,
+    attacks: Attacks = "auto",
+    eps: float | Sequence[float] | None = None,
+    normalize: tuple[Sequence[float], Sequence[float]] | None = None,
     defense: Defense | None = None,
     train: tuple[Any, Any] | None = None,
     key_file: PathLike | None = None,
     seed: int = 0,
-    device: str | None = None,
+    device: str | torch.device | None = None,
     registry: PathLike | None = None,
     quiet: bool = True,
 ) -> pd.DataFrame:
-    """Attack `model`, which maps [0, 1] images to logits, and return the export's table. The model is not changed.
+    """Attack a copy of `model`, which maps [0, 1] images to logits, and return the export's table. Nothing is stored.
 
-    An attack is a registry name, a step, or a list of steps. `defense` goes in front of the model, and `train`
-    gives the attacker labelled images. Nothing is stored.
+    An attack is a registry name, a step, or a list of steps. `defense`, then `normalize` (mean and std), go in front
+    of the model, and `train` gives the attacker labelled images.
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    with TemporaryDirectory() as folder:
-        workspace = Workspace.at(folder, folder, registry)
-        catalog = open_registry(workspace.registry)
-        dataset = _dataset(model, x, y, train)
+    if defense is not None and not isinstance(defense, Defense):
+        raise InputError(f"defense must be an instance of a Defense class, such as BitDepth(bits=3), not {defense!r}")
+    if defense and len(defense.members()) > 1:
+        raise InputError("this defense has several members and so needs several models; use a matrix and bench.run")
+    where = parse_devices(None if device is None else str(device))[0]
+    with TemporaryDirectory() as folder, _isolated(where):
+        site = Site(Workspace.at(folder, folder, registry), where)
+        catalog, module = open_registry(site.workspace.registry), _copy_of(model)
+        threat_name, threats = _threats(catalog, threat, eps)
+        chains, dataset = _attacks(catalog, attacks), _dataset(module, x, y, train)
         spec = ModelSpec(
             dataset=Plugin.holding(_Loaded(dataset), _HERE),
             defense=Plugin.holding(defense or Standard(), _HERE),
-            network=_InHand(network="the model", place=_HERE, module=model),
+            network=_InHand(network="the model", normalize=_normalization(normalize), place=_HERE, module=module),
             recipe=None,
-            origin=Origin(checkpoint="pretrained", key_file=Path(key_file) if key_file else None),
-            seed=seed,
+            origin=Origin(checkpoint=PRETRAINED, key_file=Path(key_file).expanduser() if key_file else None),
+            seed=int(seed),
         )
-        name = type(defense or model).__name__
+        site.validate(spec)
+        if any(isinstance(chain[0].instance, Suite) for chain in chains.values()):
+            _refuse_weakened_suite(threats[0], site.is_keyed(spec), dataset)
+        name = type(defense or module).__name__
         trials = tuple(
-            Trial(threat if isinstance(threat, str) else "custom", each, label, label, attack, len(dataset.test))
-            for each in _threats(catalog, threat, eps)
-            for label, attack in _attacks(catalog, attacks).items()
+            Trial(threat_name, each, label, label, chain, len(dataset.test))
+            for each in threats
+            for label, chain in chains.items()
         )
         study = Study(name=_NAME, dataset="arrays", subjects=(Subject(name, name, spec),), trials=trials)
-        devices = parse_devices(device)[:1]
-        site = Site(workspace, devices[0])
-        run_study(study, site, Selection(), open_executor(site, devices, 1, None), Console(stderr=True, quiet=quiet))
+        run_study(study, site, Selection(), InProcess(site), Console(stderr=True, quiet=quiet))
         return results(_NAME, out=folder)
 
 
@@ -99,39 +112,138 @@ class _InHand(NetworkSpec):
     module: nn.Module = field(compare=False)
 
     def factory(self) -> Any:
-        return lambda: copy.deepcopy(self.module)
+        return lambda: plain_copy(self.module)
+
+    def source_module(self) -> str:
+        return "__main__"  # whose code is not read, since its results are not kept
 
 
-def _dataset(model: nn.Module, x: Any, y: Any, train: tuple[Any, Any] | None) -> Dataset:
-    """A few images need not show every class, so the model says how many there are."""
-    shape = from_arrays(x, [0] * len(x), classes=2).shape
+@contextmanager
+def _isolated(device: torch.device) -> Iterator[None]:
+    """The caller's modes would hide gradients or blur the judge, and the caller's generators must not advance."""
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with (
+            torch.inference_mode(False),
+            torch.autocast(device.type, enabled=False),
+            torch.cuda.device(device if device.type == "cuda" else -1),
+            seeded(device, _NAME),
+        ):
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+
+
+def _copy_of(model: nn.Module) -> nn.Module:
+    try:
+        module = plain_copy(model).float().cpu().eval()
+    except Exception as error:
+        raise InputError(
+            f"attacks need a copy of the model in evaluation mode, and making it failed: {error}"
+        ) from None
+    module.zero_grad()
+    return module
+
+
+def _normalization(normalize: tuple[Sequence[float], Sequence[float]] | None) -> Normalization | None:
+    if normalize is None:
+        return None
+    try:
+        return Normalization(*(tuple(torch.as_tensor(values).flatten().tolist()) for values in normalize))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"normalize must be (mean, std): {error}") from None
+
+
+def _dataset(module: nn.Module, x: Any, y: Any, train: tuple[Any, Any] | None) -> Dataset:
+    if train is not None and not (isinstance(train, tuple | list) and len(train) == 2):
+        raise InputError("train must be a pair: (images, labels)")
+    x_train, y_train = train or (None, None)
+    if not np.ndim(y):
+        y = [y.item() if isinstance(y, Tensor) else y]
+    sides: Sequence[int] = getattr(x, "shape", ())
+    if len(y) == 1 and (len(sides) == 2 or (len(sides) == 3 and sides[0] > 1)):
+        x = x[None]
+    # A few images need not show every class, so the model says how many there are.
+    dataset = from_arrays(x, y, x_train, y_train, MAX_CLASSES)
+    classes = _count_outputs(module, dataset.shape)
+    highest = max(int(split.labels.max()) for split in (dataset.test, dataset.train) if split)
+    if highest >= classes:
+        raise InputError(f"there is a label {highest}, but the model has {classes} outputs; labels count from 0")
+    return replace(dataset, classes=numbered(classes))
+
+
+def _count_outputs(module: nn.Module, shape: Shape) -> int:
     try:
         with torch.no_grad():
-            classes = copy.deepcopy(model).float().cpu().eval()(torch.full((2, *shape), 0.5)).shape[1]
+            logits = module(torch.full((2, *shape), 0.5))
     except Exception as error:
         raise InputError(f"the model does not turn {shape} images into logits: {error}") from None
-    x_train, y_train = train or (None, None)
-    return from_arrays(x, y, x_train, y_train, classes)
+    if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != 2 or logits.shape[1] < 2:
+        found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise InputError(f"the model returns {found} for 2 images; wrap it in a module that returns a logit per class")
+    return logits.shape[1]
 
 
-def _threats(catalog: Registry, threat: str | Threat | Mapping[str, Any], eps: float | None) -> list[Threat]:
-    overrides = table_of({} if eps is None else {"eps": eps}, _HERE)
-    if isinstance(threat, str):
-        return catalog.threats(threat, _HERE, overrides)
-    return [fill(Threat, table_of(threat if isinstance(threat, Mapping) else vars(threat), _HERE).updated(overrides))]
+def _refuse_weakened_suite(threat: Threat, keyed: bool, dataset: Dataset) -> None:
+    """`auto` leaves out the stages that cannot run, and without these it would call a broken defense robust."""
+    grants = threat.grants(keyed)
+    if "data" in grants and "weights" not in grants:
+        raise InputError("in this threat `auto` trains a substitute, which needs a recipe; use a matrix and bench.run")
+    if "data" in grants and "key" not in grants and dataset.train is None:
+        raise InputError("in this threat `auto` recovers the key from labelled images; pass train=(images, labels)")
 
 
-def _attacks(catalog: Registry, attacks: AttackArgument | Sequence[AttackArgument]) -> dict[str, Attack]:
+def _threats(
+    catalog: Registry, threat: str | Threat | Mapping[str, Any], eps: float | Sequence[float] | None
+) -> tuple[str, list[Threat]]:
+    if not isinstance(threat, str):
+        own = table_of({"custom": threat if isinstance(threat, Mapping) else vars(threat)}, _HERE)
+        threat, catalog.sections["threats"] = "custom", own
+    overrides = {} if eps is None else {"eps": np.asarray(eps).tolist()}
+    return threat, catalog.threats(threat, _HERE, table_of(overrides, _HERE))
+
+
+def _attacks(catalog: Registry, attacks: Attacks) -> dict[str, Attack]:
     found: dict[str, Attack] = {}
-    for attack in [attacks] if isinstance(attacks, str | Step) else attacks:
-        if isinstance(attack, str):
-            found |= catalog.attacks(attack, _HERE)
-        else:
-            steps = [attack] if isinstance(attack, Step) else list(attack)
-            chain = tuple(Plugin.holding(step, _HERE) for step in steps)
-            check_order(chain, _HERE)
-            name = "+".join(type(step).__name__ for step in steps)
-            found[f"{name}-{len(found) + 1}" if name in found else name] = chain
+    if isinstance(attacks, Mapping):
+        for label, attack in attacks.items():
+            points = _chains(catalog, attack)
+            found |= {label if len(points) == 1 else f"{label}: {name}": chain for name, chain in points.items()}
+    else:
+        several = isinstance(attacks, list | tuple) and not _is_chain(attacks)
+        for each in attacks if several else [attacks]:  # type: ignore[union-attr]
+            for name, chain in _chains(catalog, each).items():
+                found[f"{name}-{len(found) + 1}" if name in found else name] = chain
     if not found:
         raise InputError("attacks must name at least one")
+    _refuse_lookalikes([plugin.instance for chain in found.values() for plugin in chain])
     return found
+
+
+def _is_chain(steps: Sequence[object]) -> bool:
+    """As in a registry. Run apart, the last step would lack the key that the others find."""
+    return bool(steps) and isinstance(steps[-1], Perturb) and all(isinstance(step, Prepare) for step in steps[:-1])
+
+
+def _chains(catalog: Registry, attack: object) -> dict[str, Attack]:
+    if isinstance(attack, str):
+        return catalog.attacks(attack, _HERE)
+    steps: list[Any] = list(attack) if isinstance(attack, list | tuple) else [attack]
+    if not steps or not all(isinstance(step, Step) for step in steps):
+        raise InputError(f"an attack is a registry name, a step such as PGD() or a list of steps, not {attack!r}")
+    chain = tuple(Plugin.holding(step, _HERE) for step in steps)
+    check_order(chain, _HERE)
+    return {"+".join(type(step).__name__ for step in steps): chain}
+
+
+def _refuse_lookalikes(steps: list[Step]) -> None:
+    """Results are filed under a class's name and fields, so steps that differ elsewhere would share one result."""
+    seen: dict[str, Step] = {}
+    for step in steps:
+        first = seen.setdefault(digest(step, type(step).__module__), step)
+        if type(first) is not type(step) or digest(vars(first)) != digest(vars(step)):
+            raise InputError(
+                f"two different attacks are both {step!r}; give each class its own name, "
+                "and declare its parameters as the fields of a @dataclass(frozen=True)"
+            )

@@ -9,6 +9,7 @@ from bench.errors import InputError
 from defenses.core.keys import SECRET_BYTES, derive
 
 _FORMAT = "defense-bench-key-1"
+_SECRET = f"[0-9a-fA-F]{{{2 * SECRET_BYTES}}}"
 
 
 def public_secret(seed: int) -> bytes:
@@ -31,8 +32,10 @@ def write_key_file(path: Path) -> None:
 
 def read_key_file(path: Path) -> bytes:
     if not path.is_file():
+        if re.search(_SECRET, str(path)):
+            raise InputError("key_file takes the path of a key file, and this looks like the secret itself")
         raise InputError(f"there is no key file {path}; make one with `bench keygen`")
     text = path.read_text(encoding="utf-8-sig", errors="replace")
-    if not (match := re.fullmatch(rf"\s*{_FORMAT}\s+([0-9a-fA-F]{{{2 * SECRET_BYTES}}})\s*", text)):
+    if not (match := re.fullmatch(rf"\s*{_FORMAT}\s+({_SECRET})\s*", text)):
         raise InputError(f"{path} is not a key file as `bench keygen` writes it")
     return bytes.fromhex(match[1])

@@ -20,6 +20,7 @@ from defenses.core.defense import Defense
 from defenses.core.network import Network
 
 _NONE = Normalization((0.0,), (1.0,))
+_LIBRARIES = ("timm", "torch", "torchvision")  # known by version: reading their source takes many seconds
 
 
 def network_identity(spec: NetworkSpec) -> tuple[object, ...]:
@@ -32,7 +33,9 @@ def network_code(spec: NetworkSpec) -> str:
         return version("timm")
     if spec.network in ARCHITECTURES:
         return source_digest(ARCHITECTURES[spec.network].__module__)
-    return source_digest(spec.source_module())
+    module = spec.source_module()
+    package = module.partition(".")[0]
+    return version(package) if package in _LIBRARIES else source_digest(module)
 
 
 def build_network(
