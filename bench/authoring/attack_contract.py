@@ -11,7 +11,7 @@ from attacks.core.ball import Norm
 from attacks.core.steps import Chain, Perturb, grants_used, with_oracle
 from attacks.core.threat import Threat
 from attacks.core.view import View
-from bench.authoring.findings import BrokenContractError, Finding, attempt, require
+from bench.authoring.findings import BrokenContractError, Finding, Fine, attempt, require
 from bench.jobs.preparation import Preparation
 from bench.judge import InvalidImagesError, Judge
 from defenses.core.model import Model
@@ -59,7 +59,7 @@ class AttackContract:
         if not models:
             return "they leave the attacker without a model"
         _, per_model = self.judge.score_models(models, self.x, self.y)
-        return f"the attacker's model gets {max(per_model) / self.judge.trials:.0f} of {len(self.x)} images right"
+        return Fine(f"the attacker's model gets {max(per_model) / self.judge.trials:.0f} of {len(self.x)} images right")
 
     def valid_images(self, step: Perturb, threat: Threat) -> str | None:
         images = self.results[threat] = self.attack(step, threat, len(self.x))
@@ -68,8 +68,8 @@ class AttackContract:
         else:
             after = self.judge.score(images, self.y)
         right, left = (sum(each["hits"]) / self.judge.trials for each in (self.judge.score(self.x, self.y), after))
-        advice = "" if left < right else "; unless it is meant to be weak, check the sign of its step"
-        return f"at eps {threat.eps:.3g}, {right:.0f} right answers of {len(self.x)} become {left:.0f}{advice}"
+        effect = f"at eps {threat.eps:.3g}, right answers go from {right:.0f} to {left:.0f} of {len(self.x)}"
+        return Fine(effect) if left < right else f"{effect}; unless it is meant to be weak, check its step's sign"
 
     def determinism(self, step: Perturb) -> str | None:
         same = torch.equal(self.results[self.threats[0]], self.attack(step, self.threats[0], len(self.x)))

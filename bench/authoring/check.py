@@ -65,9 +65,9 @@ class Check:
             for label, entry in self.registry.defenses(name, COMMAND_LINE).items():
                 yield from self._defense_reports(label, entry.plugin.instance)
         if name in attacks:
-            for label, attack in self.registry.attacks(name, COMMAND_LINE).items():
-                with TemporaryDirectory() as folder:
-                    site = Site(replace(self.workspace, out=Path(folder)), self.device)
+            with TemporaryDirectory() as folder:
+                site = Site(replace(self.workspace, out=Path(folder)), self.device)
+                for label, attack in self.registry.attacks(name, COMMAND_LINE).items():
                     yield self._attack_report(label, tuple(step.instance for step in attack), site)
 
     def _defense_reports(self, label: str, defense: Defense) -> Iterator[Report]:

@@ -13,7 +13,7 @@ from attacks.core.threat import Threat
 from attacks.core.traits import Traits, probe
 from attacks.core.view import Setting
 from attacks.keys.gradient import KeyGradient
-from bench.authoring.findings import Finding, attempt, require
+from bench.authoring.findings import Finding, Fine, attempt, require
 from bench.models.key_file import public_secret
 from defenses.core.defense import Defense, Shape
 from defenses.core.keys import count_keys, draw_key
@@ -158,12 +158,12 @@ class DefenseContract:
                     f"changing key['{name}'] changes nothing; use it, or take it out of key_space",
                 )
         if not self.traits.keyed:
-            return None
+            return Fine("it has none")
         setting = Setting(defense=self.model.defense, shape=self.shape, classes=self.classes, traits=self.traits)
         obstacle = KeyGradient().unsupported(setting, Threat(knows=("weights", "data")))
         bits = sum(math.log2(count_keys(space)) for space in spaces)
-        recovery = f"key-gradient does not apply: {obstacle}" if obstacle else "key-gradient can try to recover it"
-        return f"every part is used, {bits:.0f} bits in all; {recovery}"
+        size = f"every part is used, {bits:.0f} bits in all"
+        return f"{size}; key-gradient does not apply: {obstacle}" if obstacle else Fine(size)
 
     @torch.enable_grad()
     def training(self) -> None:

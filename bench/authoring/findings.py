@@ -12,6 +12,10 @@ class Finding(NamedTuple):
     detail: str = ""
 
 
+class Fine(str):
+    """A remark that needs no attention."""
+
+
 class BrokenContractError(Exception):
     """The message says what the plugin did, and what it should do."""
 
@@ -29,4 +33,4 @@ def attempt(topic: str, test: Callable[[], str | None]) -> Finding:
         return Finding("FAIL", topic, str(error))
     except Exception as error:
         return Finding("FAIL", topic, explain(error))
-    return Finding("note", topic, note) if note else Finding("ok", topic)
+    return Finding("note" if note and not isinstance(note, Fine) else "ok", topic, note or "")

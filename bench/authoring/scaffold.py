@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import sys
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from string import Template
@@ -16,6 +17,7 @@ from bench.authoring.registry_text import Sections, with_entries
 from bench.errors import InputError
 from bench.files import replacing
 from bench.registry.document import Place, Table, as_table, read_document
+from bench.registry.imports import forget_local_modules
 
 Kind = Literal["defense", "keyed_defense", "attack"]
 
@@ -29,7 +31,7 @@ def scaffold(kind: Kind, name: str, registry: Path) -> Path:
     _refuse_shipped(registry)
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9]*([-_][A-Za-z0-9]+)*", name) or len(name) > 50:
         raise InputError(f"'{name}' cannot name a file and a class; use up to 50 letters, digits and -, as in my-blur")
-    text, shipped = _text_of(registry), YAML(typ="safe").load(_SHIPPED)
+    text, shipped = _text_of(registry), _shipped()
     _refuse_taken(name, shipped, read_document(registry) if text else Table({}, Place(registry)))
     file = registry.with_name(f"{name.replace('-', '_')}.py")
     _refuse_shadowing(file)
@@ -52,6 +54,13 @@ def scaffold(kind: Kind, name: str, registry: Path) -> Path:
         file.unlink()
         raise
     return file
+
+
+@cache
+def _shipped() -> Sections:
+    """By YAML's own rules, under which 32/255 stays as it was written."""
+    sections: Sections = YAML(typ="safe").load(_SHIPPED)
+    return sections
 
 
 def _matrix(kind: Kind, name: str, quick: dict[str, Any]) -> dict[str, Any]:
@@ -108,6 +117,7 @@ def _refuse_shadowing(file: Path) -> None:
     for path in (file, file.with_suffix("") / "__init__.py"):
         if os.path.lexists(path):
             raise InputError(f"{path} exists, and nothing is overwritten; choose another name")
+    forget_local_modules()  # those of another study, read earlier by this process
     found = find_spec(file.stem)
     if keyword.iskeyword(file.stem) or file.stem in sys.stdlib_module_names or (found and found.origin):
         raise InputError(f"{file.name} would clash with Python's own `{file.stem}`; try my-{file.stem}")
