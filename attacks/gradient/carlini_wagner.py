@@ -20,6 +20,9 @@ class CarliniWagner(PenaltyAttack):
     def norms(self) -> tuple[Norm, ...]:
         return ("l2",)
 
+    def bears_bfloat16(self, norm: Norm) -> bool:
+        return True
+
     def blank_memory(self, source: Tensor) -> list[Tensor]:
         return [((2 * source - 1) * _OPEN_BOX).atanh(), torch.zeros_like(source), torch.zeros_like(source)]
 

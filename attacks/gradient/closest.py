@@ -16,6 +16,9 @@ from attacks.gradient.common import goal
 
 # A GPU searches in TF32, so aim this share of the logits' spread past the boundary. `conclude` takes it back.
 _SLACK = 1e-3
+_DEVIATIONS = 3  # of bfloat16's error in a margin: a search in it aims this much further still
+_MOST_ROUNDING = 5e-3  # of the logits' spread; a network with a larger error is searched in float32
+_MEASURED_IMAGES = 16
 _STRETCHES = (1.0, 1.01, 1.1, 2.0)
 _BISECTIONS = 12
 
@@ -24,7 +27,7 @@ class Closest:
     """Each image's smallest success so far. `index` holds the positions in `source` of the rows offered."""
 
     def __init__(
-        self, engine: Engine, x: Tensor, labels: Tensor, norm: Norm, targeted: bool = False, confidence: float = 0.0
+        self, engine: Engine, x: Tensor, labels: Tensor, norm: Norm, targeted: bool, confidence: float, rounding: float
     ) -> None:
         self.engine, self.source, self.labels = engine, x, labels
         self.norm, self.targeted = norm, targeted
@@ -32,9 +35,9 @@ class Closest:
         self.distance = x.new_full((len(x),), torch.inf)
         # Measured on the sources, since on the boundary the logits of two classes have no spread.
         typical = float(spread(engine.logits(x)).nanmean().nan_to_num())
-        self.lead = confidence + _SLACK * typical  # what a search must win by
+        self.lead = confidence + _SLACK * typical + _DEVIATIONS * rounding  # what a search must win by
         self._final_lead = confidence + SAFE_SHARE * typical
-        self._can_confirm = len(engine.view.models) == 1 and not engine.view.traits.random
+        self._can_confirm = _can_confirm(engine.view)
         if self._can_confirm:
             self.distance.masked_fill_(self._confirm(x, labels), 0)
 
@@ -61,14 +64,16 @@ class Closest:
         self.distance[index] = torch.fmin(size, held)
         return succeeds
 
-    def conclude(self) -> Tensor:
-        """The smallest successes, moved to just past float32's boundary. Where none holds, the source image."""
+    def conclude(self) -> None:
+        """Move the smallest successes to just past float32's boundary. Where none holds, go back to the source."""
         index = ((self.distance > 0) & self.distance.isfinite()).nonzero()[:, 0]
-        if not self._can_confirm or not len(index):
-            return self.images
-        x, labels = self.source[index], self.labels[index]
-        self.images[index] = self._tighten(x, self._secure(x, self.images[index], labels), labels)
-        return self.images
+        if self._can_confirm and len(index):
+            x, labels = self.source[index], self.labels[index]
+            self.images[index] = self._tighten(x, self._secure(x, self.images[index], labels), labels)
+
+    def failures(self) -> Tensor:
+        """After `conclude`: the positions of the images that were attacked in vain."""
+        return ((self.distance > 0) & (self.images == self.source).flatten(1).all(1)).nonzero()[:, 0]
 
     def _confirm(self, images: Tensor, labels: Tensor) -> Tensor:
         return self.engine.confirm(images, labels, self.targeted, self._final_lead)
@@ -110,15 +115,41 @@ class MinimumNorm(Perturb, ABC):
         return True
 
     def perturb(self, view: View, x: Tensor, y: Tensor, ball: Ball, rng: torch.Generator) -> Tensor:
+        labels, fine = goal(self, y, view), Engine(view, rng, "fine")
+        fast = Engine(view, rng) if self.bears_bfloat16(ball.norm) and _can_confirm(view) else None
+        if not fast or not (rounding := _small_rounding(fast, fine, x[:_MEASURED_IMAGES])):
+            return self._attack(fine, x, labels, ball).images
+        closest = self._attack(fast, x, labels, ball, rounding)
+        if len(failed := closest.failures()):  # rounding must never be why an image stands
+            closest.images[failed] = self._attack(fine, x[failed], labels[failed], ball).images
+        return closest.images
+
+    def bears_bfloat16(self, norm: Norm) -> bool:
+        """Whether a search in bfloat16 finds as good a direction. Float32 sets the length either way."""
+        return False
+
+    def _attack(self, engine: Engine, x: Tensor, labels: Tensor, ball: Ball, rounding: float = 0.0) -> Closest:
         targeted, confidence = getattr(self, "targeted", False), getattr(self, "confidence", 0.0)
-        closest = Closest(Engine(view, rng, "fine"), x, goal(self, y, view), ball.norm, targeted, confidence)
+        closest = Closest(engine, x, labels, ball.norm, targeted, confidence, rounding)
         if len(index := closest.remaining()):
             self.search(closest, index, ball)
-        return closest.conclude()
+        closest.conclude()
+        return closest
 
     @abstractmethod
     def search(self, closest: Closest, index: Tensor, ball: Ball) -> None:
         """Offer candidates for the images at `index`, of which there is at least one."""
+
+
+def _can_confirm(view: View) -> bool:
+    return len(view.models) == 1 and not view.traits.random
+
+
+def _small_rounding(fast: Engine, fine: Engine, x: Tensor) -> float:
+    """The standard deviation of the fast network's error in a margin. Zero if it has none, or too much to be used."""
+    logits = fine.logits(x)
+    deviation = (2 * (fast.logits(x) - logits).var(1).mean()).sqrt()
+    return float(deviation) if deviation < _MOST_ROUNDING * spread(logits).mean() else 0.0
 
 
 def cosine(start: float, end: float, progress: float) -> float:

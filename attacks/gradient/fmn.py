@@ -32,6 +32,9 @@ class FMN(MinimumNorm):
     def norms(self) -> tuple[Norm, ...]:
         return ("linf", "l2", "l1", "l0")
 
+    def bears_bfloat16(self, norm: Norm) -> bool:
+        return norm in ("linf", "l2")  # a sparse change keeps values that it took only to outdo the rounding
+
     def search(self, closest: Closest, index: Tensor, ball: Ball) -> None:
         norm, loss = ball.norm, named_loss("margin", self.targeted)
         source, labels = closest.source[index], closest.labels[index]

@@ -1,5 +1,6 @@
 """Minimum-norm attacks come close to a linear model's exact least distance, and their successes hold."""
 
+import copy
 from dataclasses import replace
 
 import pytest
@@ -41,6 +42,48 @@ def test_close_to_the_optimum(step, norm, tolerance):
     assert fooled(model, found, y).all()
     assert excess.min() > 0.9999
     assert excess.mean() < tolerance
+
+
+@pytest.fixture
+def searches(monkeypatch):
+    """Pretends that there is bfloat16. Lists each FMN search as (whether it ran in it, its number of images)."""
+    monkeypatch.setattr("attacks.core.tuning.has_fast_bfloat16", lambda device: True)
+    seen, search = [], FMN.search
+
+    def recording(step, closest, index, ball):
+        seen.append((closest.engine.passes[0].members[0].network.use_bfloat16, len(index)))
+        search(step, closest, index, ball)
+
+    monkeypatch.setattr(FMN, "search", recording)
+    return seen
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_a_search_in_bfloat16_is_as_close_even_beside_the_boundary(norm, searches, monkeypatch):
+    monkeypatch.setattr("attacks.gradient.closest._MOST_ROUNDING", 0.02)  # this model's error is near the usual limit
+    model, layer, x, y = copy.deepcopy(problem(2))
+    normal = (layer.weight[0] - layer.weight[1]).view(x.shape[1:])
+    layer.bias[y[0]] -= 0.995 * margin(layer(x.flatten(1)), y)[0]
+    y = layer(x.flatten(1)).argmax(1)
+    least = margin(layer(x.flatten(1)), y) / normal.norm(p={"linf": 1, "l2": 2}[norm])
+    found = attack(FMN(steps=100), model, x, y, norm)
+    assert searches == [(True, len(x))]
+    assert fooled(model, found, y).all()
+    assert (Ball(norm).distance(x, found) / least).max() < 1.02
+
+
+def test_float32_takes_over_where_bfloat16_fails(searches, monkeypatch):
+    monkeypatch.setattr("attacks.gradient.closest._DEVIATIONS", 1e9)  # a lead that nothing reaches
+    model, _, x, y = copy.deepcopy(problem(2))
+    assert fooled(model, attack(FMN(steps=20), model, x, y, "l2"), y).all()
+    assert searches == [(True, len(x)), (False, len(x))]
+
+
+def test_logits_that_bfloat16_blurs_are_searched_in_float32(searches):
+    model, layer, x, y = copy.deepcopy(problem(2))
+    layer.bias += 100
+    assert fooled(model, attack(FMN(steps=20), model, x, y, "l2"), y).all()
+    assert searches == [(False, len(x))]
 
 
 @pytest.mark.parametrize("step", TARGETED, ids=repr)
