@@ -90,8 +90,12 @@ class Ball:
         if self.norm == "l2":
             return (x + shrink(adversarial - x, "l2", self.radius * _INSIDE)).clamp_(0, 1)
         # Clipping first keeps a sparse budget from being spent on values that cannot move.
-        radius = self.radius * _INSIDE if self.norm == "l1" else self.radius
-        return (x + shrink(adversarial.clamp(0, 1) - x, self.norm, radius)).clamp_(0, 1)
+        if self.norm == "l0":
+            return (x + shrink(adversarial.clamp(0, 1) - x, "l0", self.radius)).clamp_(0, 1)
+        delta = shrink(adversarial.clamp(0, 1) - x, "l1", self.radius * _INSIDE)
+        moved = x + delta
+        # Rounded towards the source: over many values, rounding to nearest can outgrow a small radius's margin.
+        return torch.where((moved - x).abs() > delta.abs(), torch.nextafter(moved, x), moved).clamp_(0, 1)
 
     def sample(self, x: Tensor, rng: torch.Generator) -> Tensor:
         """A random point: uniform in a Linf ball, in a random direction near the surface of the others."""
