@@ -104,9 +104,17 @@ class Request:
         from bench.execution.slurm import remote_site
         from bench.models.site import Site
         from bench.planner import Selection
+        from bench.registry.catalog import SHIPPED
         from bench.registry.study import open_registry, resolve
 
-        study = resolve(open_registry(self.workspace.registry), self.matrix, self.samples, self.settings)
+        # In a checkout, ./registry.yaml is the shipped file. Checking all its entries would import every plugin.
+        own = self.workspace.registry
+        study = resolve(
+            open_registry(None if own and own.resolve() == SHIPPED.resolve() else own),
+            self.matrix,
+            self.samples,
+            self.settings,
+        )
         filters = (self.defense, self.threat, self.attack)
         selection = Selection(*([names] if isinstance(names, str) else list(names) for names in filters))
         if self.slurm:

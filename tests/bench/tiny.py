@@ -155,5 +155,7 @@ class Tiny:
             return {(cell, start): rest for cell, start, *rest in connection.execute(query)}
 
     def assert_same(self, out, reference="."):
-        assert self.stored(out) == self.stored(reference)
+        found, expected = self.stored(out), self.stored(reference)
+        assert found.keys() == expected.keys(), "other cells or chunks are stored"
+        assert found == expected, [(found[key], expected[key]) for key in found if found[key] != expected[key]]
         assert self.table(out).to_csv() == self.table(reference).to_csv()

@@ -1,0 +1,52 @@
+"""Real processes, real signals."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+from tests.bench.execution.waiting import STALLS, wait_until
+
+pytestmark = pytest.mark.full
+
+
+def test_twenty_kills_at_random_moments_change_nothing(varied):
+    killer = Path(__file__).with_name("killer.py")
+    longer = varied.arguments("--set", "tiny.epochs=40")  # so that training takes its share of the kills
+    command = [sys.executable, killer, varied.folder, *longer]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    folders = list(varied.folder.glob("killed-*"))
+    assert folders
+    for folder in folders:
+        varied.assert_same(folder, "undisturbed")
+        assert not list(folder.rglob("*.part"))
+
+
+@pytest.mark.parametrize(("send", "number", "status"), [(os.killpg, signal.SIGINT, 130), (os.kill, signal.SIGKILL, -9)])
+def test_a_stopped_run_takes_its_worker_along_and_frees_the_folder(tiny, send, number, status):
+    tiny.plugins(STALLS)
+    tiny.attack("Stalls", steps=2)
+    tiny.run(attack="pgd")
+    (cwd := tiny.folder / "project").mkdir()
+    for name in ("attacks", "torch"):  # a user's own files, which no process may mistake for the packages
+        tiny.write(f"project/{name}.py", "raise RuntimeError")
+    command = [Path(sys.executable).with_name("bench"), *tiny.arguments()]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True, cwd=cwd) as run:
+        try:
+            wait_until(lambda: (tiny.folder / "stalled").exists() or run.poll() is not None)
+            second = tiny.cli()
+            assert (second.exit_code, f"in use by process {run.pid} on" in second.stderr) == (2, True)
+            send(run.pid, number)
+            assert run.wait(60) == status
+            FileLock(tiny.folder / "alive").acquire(timeout=60)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(run.pid, signal.SIGKILL)
+        assert "Traceback" not in run.stderr.read()
+    tiny.run(), tiny.run("undisturbed")
+    tiny.assert_same("undisturbed")
