@@ -116,6 +116,7 @@ def own(tiny):
     return tiny
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("swap", [swap_data, swap_checkpoint, swap_key, swap_network])
 def test_other_content_under_the_same_name_is_recomputed(own, swap):
     own.run()
@@ -139,6 +140,7 @@ class Meddler(Console):
             self.act()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("swap", "name"), [(swap_checkpoint, "w.pt"), (swap_key, "k.key")])
 def test_a_file_swapped_during_a_run_fails_the_rest_and_spoils_nothing(own, swap, name):
     original = (own.folder / name).read_bytes()

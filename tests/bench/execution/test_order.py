@@ -84,6 +84,7 @@ def test_what_an_attack_does_to_its_process_or_model_reaches_no_other_chunk(tiny
     tiny.assert_same("in parts")
 
 
+@pytest.mark.full
 def test_suites_that_share_a_stage_agree_in_either_order(tiny, backwards):
     tiny.plugins(
         """

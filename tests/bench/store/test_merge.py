@@ -26,6 +26,7 @@ def matrices(study):
     return Store(study.workspace("here").database).matrix_names()
 
 
+@pytest.mark.full
 def test_a_matrix_split_between_machines_equals_one_run(study):
     study.varied().plan(defenses=["standard", "neg-2"], eps=8 / 255, samples=20)
     study.run()
@@ -76,6 +77,7 @@ def test_two_trainings_of_one_defense_never_share_a_worst_case(study):
     assert original.read_bytes() == before and other.read_bytes() in kept
 
 
+@pytest.mark.full
 def test_failures_come_along_but_never_hide_results(study):
     study.plugins(
         """
