@@ -6,6 +6,7 @@ from attacks.art import ART
 from attacks.core.steps import Chain, Suite
 from attacks.core.threat import Grant, Threat
 from attacks.core.view import Setting
+from attacks.gradient.aggmo import AggMo
 from attacks.gradient.apgd import APGD, TargetedAPGD
 from attacks.gradient.ead import EAD
 from attacks.gradient.fab import FAB
@@ -87,17 +88,17 @@ class Auto(Suite):
                 "sigma-zero": (*before, SigmaZero(steps=steps)),
                 "ead": (*before, EAD(steps=self.steps)),
             }
-        chains = {"apgd-ce": (*before, APGD(steps=steps))}
+        if traits.random:  # with draws to average, a run per class costs more than it finds
+            return {"aggmo": (*before, AggMo(steps=steps)), "apgd-margin": (*before, APGD(steps=steps, loss="margin"))}
+        chains: dict[str, Chain] = {"apgd-ce": (*before, APGD(steps=steps))}
         if traits.gradient != "true":
             chains["levels"] = (*before, Levels(steps=steps))
-        if traits.random or traits.gradient != "true":
-            # APGD halves its step when the loss stalls, and a noisy or stepped loss stalls by chance.
+            # APGD halves its step when the loss stalls, and a stepped loss stalls by chance.
             chains["pgd-margin"] = (*before, PGD(steps=steps, loss="margin"))
-        if not traits.random:  # with draws to average, a run per class costs more than it finds
-            chains["apgd-t"] = (*before, TargetedAPGD(steps=steps, classes=self.classes))
+        chains["apgd-t"] = (*before, TargetedAPGD(steps=steps, classes=self.classes))
         if setting.classes < 4:
             chains["apgd-margin"] = (*before, APGD(steps=steps, loss="margin"))
-        if not traits.random and traits.gradient == "true":
+        if traits.gradient == "true":
             chains["fab-t"] = (*before, FAB(steps=steps, classes=self.classes))
         return chains
 

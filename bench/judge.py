@@ -13,7 +13,7 @@ from defenses.core.network import full_float32
 from defenses.core.seeding import seeded
 
 FRESH_DRAWS = 20  # a random defense's reported correctness
-SELECTION_DRAWS = 10  # other draws, on which the strongest candidate is chosen: choosing on the same would flatter it
+SELECTION_DRAWS = 20  # other draws, on which the strongest candidate is chosen: choosing on the same would flatter it
 
 Outcomes = dict[str, list[Any]]  # a name, and one value per image
 

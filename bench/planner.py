@@ -188,7 +188,8 @@ class _SubjectPlanner:
         )
         chains = stages(steps, setting, threat, self.spec, self.dataset)
         if suite:
-            reason = steps[0].unsupported(setting, threat) or (None if chains else "none of its stages applies")
+            attacks = any(needs(chain) for chain in chains.values())  # noise alone is no evaluation
+            reason = steps[0].unsupported(setting, threat) or (None if attacks else "none of its attacks applies")
         else:
             reason = obstacle(chains[""], setting, threat, self.spec, self.dataset)
         if reason:
@@ -273,7 +274,7 @@ def _chain_details(chain: Chain, setting: Setting, threat: Threat) -> dict[str, 
     """What the audit and the report need to know of a chain, since they cannot import it."""
     last, needed = chain[-1], needs(chain)
     return {
-        "chain": [describe(step) | describe(getattr(step, "resolved", dict)()) for step in chain],
+        "chain": [describe(step) | describe(step.resolved(threat.ball, setting.shape[0])) for step in chain],
         "family": "gradient" if "weights" in needed else "black-box" if needed else "control",
         "guesses_key": setting.traits.keyed
         and not setting.runs_without_key

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,6 +34,15 @@ class Step:
     def unsupported(self, setting: Setting, threat: Threat) -> str | None:
         """Why the step does not apply here, if it does not."""
         return None
+
+    @property
+    def libraries(self) -> tuple[str, ...]:
+        """Installed distributions that do the step's work. A new version of one recomputes its results."""
+        return ()
+
+    def resolved(self, ball: Ball, channels: int) -> dict[str, Any]:
+        """Parameters that follow from the threat, for the record."""
+        return {}
 
     def require_positive(self, *names: str) -> None:
         """For `__post_init__`: refuse fields that are given and not above zero."""

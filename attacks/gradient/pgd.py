@@ -51,10 +51,13 @@ class PGD(Perturb):
     def norms(self) -> tuple[Norm, ...]:
         return ("linf", "l2")
 
+    def resolved(self, ball: Ball, channels: int) -> dict[str, float]:
+        return {"step_size": self.step_size or ball.radius / 4}
+
     def perturb(self, view: View, x: Tensor, y: Tensor, ball: Ball, rng: torch.Generator) -> Tensor:
         engine = Engine(view, rng)
         labels, loss = goal(self, y, view), named_loss(self.loss, self.targeted)
-        step_size = self.step_size or ball.radius / 4
+        step_size = self.resolved(ball, view.shape[0])["step_size"]
         best = Best(engine, x, labels, self.targeted)
         for _ in range(self.restarts):
             index = best.remaining()

@@ -17,6 +17,8 @@ from defenses.core.augment import crop_and_flip
 from defenses.core.model import Classifier, Model
 
 _CHECKED_IMAGES = 256
+_FEW_IMAGES = 1000  # fewer are stretched by random shifts and flips
+_SHIFT = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,15 +28,14 @@ class Recovery(Prepare):
     images: int = 5000  # labelled ones, at most
     steps: int = 600
     batch_size: int = 64
-    lr: float = 0.2
+    lr: float = 1.0
+    decay: float = 0.1  # lets a choice that was made too early fade, unless the gradient keeps confirming it
     statistics: float = 1.0  # the weight of matching the statistics that BatchNorm layers remember of their training
-    ramp: float = 3
-    shift: int = 0  # random shifts and flips stretch a few images
 
     def __post_init__(self) -> None:
         self.require_positive("images", "steps", "batch_size", "lr")
-        if self.statistics < 0 or self.shift < 0:
-            raise ValueError("statistics and shift must not be negative")
+        if self.statistics < 0 or self.decay < 0:
+            raise ValueError("statistics and decay must not be negative")
 
     @property
     def needs(self) -> tuple[Grant, ...]:
@@ -56,19 +57,20 @@ class Recovery(Prepare):
         """Adam on the parameters. `guess(progress)` is the member as those parameters now make it."""
         data = view.data.head(self.images, view.device)
         labels = data.labels.to(view.device)
-        optimizer = torch.optim.Adam(parameters, self.lr, betas=(0.9, 0.99))
+        few = len(data) < _FEW_IMAGES
+        optimizer = torch.optim.AdamW(parameters, self.lr, betas=(0.9, 0.99), weight_decay=self.decay)
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, self.steps)
         with _statistics_mismatch(member.network) as mismatches, torch.enable_grad():
             for step in range(self.steps):
                 chosen = torch.randperm(len(data), generator=rng, device=view.device)[: self.batch_size]
-                x = crop_and_flip(data.read(chosen, view.device), self.shift, self.shift > 0, rng)
+                x = crop_and_flip(data.read(chosen, view.device), _SHIFT if few else 0, few, rng)
                 mismatches.clear()
                 with ThroughRounding():
                     logits = guess(step / self.steps)(x, rng)
                 loss = _cross_entropy(logits, labels[chosen], view)
                 if mismatches and self.statistics:
                     # Early on, a relaxed key blurs the image, and restoring its variance would pick a key at random.
-                    loss = loss + self.statistics * (step / self.steps) ** self.ramp * torch.stack(mismatches).sum()
+                    loss = loss + self.statistics * (step / self.steps) ** 3 * torch.stack(mismatches).sum()
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()

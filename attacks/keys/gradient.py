@@ -17,16 +17,12 @@ from defenses.core.keys import Key, Permutation, draw_key
 from defenses.core.model import Classifier
 from defenses.core.seeding import seeded
 
+_FINAL_SHARPNESS = 2.0
+
 
 @dataclass(frozen=True, kw_only=True)
 class KeyGradient(Recovery):
     """Relaxes every part of each member's key, fits it on the attacker's images, and rounds it to a real key."""
-
-    final_sharpness: float = 2.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require_positive("final_sharpness")
 
     def unsupported(self, setting: Setting, threat: Threat) -> str | None:
         reasons = (_cannot_relax(member, setting.shape) for member in setting.defense.members())
@@ -45,7 +41,7 @@ class KeyGradient(Recovery):
         parts = {name: relaxed for name, part in space.items() if (relaxed := relax(part, rng))}
 
         def guess(progress: float) -> Classifier:
-            sharpness = self.final_sharpness**progress
+            sharpness = _FINAL_SHARPNESS**progress
             return replace(member, key={name: part.soft(sharpness) for name, part in parts.items()})
 
         if parts:

@@ -11,6 +11,7 @@ from defenses.core.keys import KeyPart, Mask, Permutation
 
 _SINKHORN_ROUNDS = 10
 _CODES = 1000
+_SUREST = 3.0
 
 
 def sinkhorn(logits: Tensor) -> Tensor:
@@ -50,6 +51,7 @@ class SoftMask(Relaxation):
         self.balanced = part.balanced
 
     def soft(self, sharpness: float) -> Tensor:
+        self.logits.data.clamp_(-_SUREST, _SUREST)  # or a bit that was guessed wrong early could never turn back
         return (self.logits * sharpness).sigmoid()
 
     def hard(self) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from attacks.core.rewired import Stage, rewire
+from attacks.core.memory import is_out_of_memory
 from attacks.core.steps import Prepare, State
 from attacks.core.traits import probe
 from attacks.core.view import View
@@ -24,7 +25,7 @@ from defenses.core.seeding import seeded
 _STAGES = ("release", "transform")
 _ROUNDING = ("round", "floor", "ceil", "trunc", "sign")
 _TRIAL_STEP = 8 / 255
-_CLEARLY_BETTER = 1.2
+_CLEARLY_BETTER = 1.05
 _GRADIENT_SCALE = 1e-4  # as small as real gradients, or noise added to them would go unnoticed
 
 
@@ -104,9 +105,9 @@ def _with_backward(stage: Stage, backward: Tensor | None) -> Stage:
 
 
 def _best_backward(stage: Stage, key: Key, view: View, rng: torch.Generator) -> Tensor | None:
-    # Smooth images: a stage such as JPEG treats noise unlike anything that it will meet.
+    # Smooth images with black and white areas: a stage such as JPEG treats noise unlike anything that it will meet.
     coarse = torch.rand(16, view.shape[0], 6, 6, generator=rng, device=view.device)
-    x = torch.nn.functional.interpolate(coarse, view.shape[1:], mode="bilinear")
+    x = torch.nn.functional.interpolate(3 * coarse - 1, view.shape[1:], mode="bilinear").clamp(0, 1)
     output = run_fixed(stage, x, key)
     if output.shape != x.shape:
         return None
@@ -128,7 +129,9 @@ def _gain(stage: Stage, backward: Tensor | None, key: Key, x: Tensor, direction:
     try:
         output = run_fixed(_with_backward(stage, backward), source, key)
         (gradient,) = torch.autograd.grad(output, source, _GRADIENT_SCALE * direction)
-    except (RuntimeError, TypeError):  # it has no backward pass of its own
+    except (RuntimeError, TypeError) as error:  # it has no backward pass of its own
+        if is_out_of_memory(error):
+            raise
         return -1e-9
     moved = run_fixed(stage, (x + _TRIAL_STEP * gradient.sign().nan_to_num()).clamp(0, 1), key)
     return max(float(((moved - output.detach()) * direction).mean()), 0.0)

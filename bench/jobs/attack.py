@@ -105,6 +105,7 @@ class _Run:
         self.preparation = Preparation(site, job.spec, job.model, self.setting)
         self.limit = batch_limit(shape, site.device)
         self.earlier = job.earlier
+        self.payers: dict[tuple[Threat, str], str] = {}
 
     def chunks(self, task: Task) -> Iterator[Chunk]:
         steps = [plugin.instance for plugin in self.job.attack]
@@ -133,12 +134,19 @@ class _Run:
         prepared = self.preparation.prepare(model, chain, grants_used(chain, self.setting, task.threat), batch)
         # Preparing is charged to the first chunk.
         view = replace(prepared.view, batch=batch, notes=Counter(None if start else prepared.view.notes))
-        empty = replace(empty, seconds=0.0 if start else prepared.seconds)
+        empty = replace(empty, seconds=0.0 if start else self._charge(task, prepared.seconds))
         if not isinstance(last, Perturb):
             return self._probe(view, judge, x, y, empty)
         with self.preparation.lending(view):
             chunk = self._perturb(task, last, view, judge, x, y, index, empty)
         return replace(chunk, outcomes=_cumulate(before, chunk.outcomes, index.tolist())) if before else chunk
+
+    def _charge(self, task: Task, steps: dict[str, float]) -> float:
+        """The time of a chain's prepare steps. A suite pays once for a step that several of its stages share."""
+        if not task.stage:
+            return sum(steps.values())
+        payers = {address: self.payers.setdefault((task.threat, address), task.cell) for address in steps}
+        return sum(seconds for address, seconds in steps.items() if payers[address] == task.cell)
 
     def _probe(self, view: View, judge: Judge, x: Tensor, y: Tensor, chunk: Chunk) -> Chunk:
         outcomes, per_model = judge.score_models(view.models or (view.model,), x, y)

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib.metadata import version
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save
 
-from attacks.core.steps import Chain, Prepare, State
+from attacks.core.steps import Chain, Prepare, State, Step
 from attacks.core.threat import Grant
 from attacks.core.view import Setting, View, open_view
 from bench.files import write_whole
@@ -28,15 +29,14 @@ def precision_of(device: torch.device) -> str:
     return f"{device.type} {'bfloat16' if has_fast_bfloat16(device) else 'float32'}"
 
 
-def step_identity(step: object) -> tuple[object, ...]:
-    """A step's parameters and code, and what it says it resolves them to, such as a library's version."""
-    return step, code_of(step), getattr(step, "version_of_library", None)
+def step_identity(step: Step) -> tuple[object, ...]:
+    return step, code_of(step), [version(name) for name in step.libraries]
 
 
 @dataclass(frozen=True)
 class Prepared:
     view: View
-    seconds: float = 0.0
+    seconds: dict[str, float] = field(default_factory=dict)  # of each step, by its address
 
 
 @dataclass
@@ -86,7 +86,7 @@ class Preparation:
         started = time.perf_counter()
         with seeded(view.device, "apply", self.spec.seed, position):
             view = step.apply(view, state)
-        return Prepared(view, before.seconds + seconds + time.perf_counter() - started)
+        return Prepared(view, before.seconds | {address: seconds + time.perf_counter() - started})
 
     def _fit(self, view: View, step: Prepare, position: int, address: str) -> tuple[State, float]:
         path = self.site.workspace.prepared / f"{address}.safetensors"

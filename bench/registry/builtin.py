@@ -30,6 +30,7 @@ BUILTIN: dict[str, dict[str, str]] = {
         "watermark": "defenses.watermark:Watermark",
     },
     "attacks": {
+        "aggmo": "attacks.gradient.aggmo:AggMo",
         "apgd": "attacks.gradient.apgd:APGD",
         "apgd-t": "attacks.gradient.apgd:TargetedAPGD",
         "art": "attacks.art:ART",

@@ -11,6 +11,7 @@ from attacks.core.steps import Perturb, Prepare, Step, Suite
 from attacks.core.threat import Threat
 from bench.datasets.base import Source
 from bench.errors import unknown
+from bench.files import file_digest
 from bench.identity import forget_sources
 from bench.models.spec import NetworkSpec, Origin
 from bench.registry.document import Place, Table, as_table, read_document
@@ -51,7 +52,7 @@ class Registry:
         forget_local_modules()
         forget_sources()
         self.own = _read_sections(file) if file else {}
-        shipped = _shipped_sections()
+        shipped = _shipped_sections(file_digest(SHIPPED))
         self.sections = {name: shipped.get(name, NO_OVERRIDES) for name in SECTIONS}
         for name, entries in self.own.items():
             self.sections[name] = self.sections[name].updated(entries)
@@ -95,10 +96,14 @@ class Registry:
         return [fill(Threat, point) for point in points.values()]
 
     def attacks(self, name: str, where: Place, overrides: Table = NO_OVERRIDES) -> dict[str, Attack]:
-        """One chain, or one per point of its steps' sweeps. Overrides go to its last step."""
+        """One chain, or one per point of its steps' sweeps. An override goes to the last step that takes it."""
         entry, place = self.entry("attacks", name, where), self.sections["attacks"].at(name)
         steps = [as_table(step, place, "a step") for step in (entry if isinstance(entry, list) and entry else [entry])]
-        sweeps = [_sweep(step) for step in (*steps[:-1], steps[-1].updated(overrides))]
+        for key in overrides:
+            takers = (index for index, step in enumerate(steps[:-1]) if _takes(step, key))
+            index = -1 if not steps[1:] or _takes(steps[-1], key) else max(takers, default=-1)
+            steps[index] = steps[index].updated(overrides.only({key}))
+        sweeps = [_sweep(step) for step in steps]
         _limit(math.prod(map(len, sweeps)), place)
         chains = {}
         for point in itertools.product(*(sweep.items() for sweep in sweeps)):
@@ -117,9 +122,13 @@ def check_order(chain: Attack, place: Place) -> None:
 
 
 @cache
-def _shipped_sections() -> dict[str, Table]:
+def _shipped_sections(_version: str) -> dict[str, Table]:
     """Parsing them takes longer than a small `bench.evaluate`."""
     return _read_sections(SHIPPED)
+
+
+def _takes(step: Table, key: str) -> bool:
+    return key in step or key in field_names(Plugin("attacks", Step, step).cls)
 
 
 def _read_sections(file: Path) -> dict[str, Table]:

@@ -29,8 +29,8 @@ class Plugin(Generic[T]):
         plugin.instance = instance
         return plugin
 
-    @cached_property
-    def instance(self) -> T:
+    @property
+    def cls(self) -> type[T]:
         use, place = self.entry.get("use"), self.entry.at("use")
         if not isinstance(use, str):
             raise place.error("an entry needs `use:` with a built-in name, ./file.py:Class or package.module:Class")
@@ -40,8 +40,11 @@ class Plugin(Generic[T]):
         cls = load_object(BUILTIN[self.section].get(use, use), place)
         if not (isinstance(cls, type) and issubclass(cls, self.base)):
             raise place.error(f"{use} must be a subclass of {self.base.__module__}.{self.base.__name__}")
-        instance: T = fill(cls, self.entry.without("use"), set(self.also_known))
-        return instance
+        return cls
+
+    @cached_property
+    def instance(self) -> T:
+        return fill(self.cls, self.entry.without("use"), set(self.also_known))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "instance"}

@@ -66,10 +66,10 @@ class Trial:
     entry: str
     attack: Attack
     samples: int
-    defenses: tuple[str, ...] | None = None  # the only ones that it is run on
+    limits: tuple[frozenset[str], ...] = ()  # it is run only on the defenses that all of these list
 
     def covers(self, subject: Subject) -> bool:
-        return self.defenses is None or bool({subject.name, subject.entry} & set(self.defenses))
+        return all({subject.name, subject.entry} & names for names in self.limits)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,16 +130,13 @@ class _Resolver:
     def study(self) -> Study:
         matrix = self.matrix
         subjects = tuple(self.subjects())
+        self.defense_names = {name for subject in subjects for name in (subject.name, subject.entry)}
         trials = tuple(islice(self.trials(), MAX_CELLS // (len(subjects) * len(matrix.seeds)) + 1))
         if len(subjects) * len(matrix.seeds) * len(trials) > MAX_CELLS:
             raise self.entry.place.error(f"the matrix has more than {MAX_CELLS:,} cells; split it")
         for source in (self.declared, self.settings):
             for name in source.keys() - self.overridable:
                 raise source.at(name).error(unknown("entry of this matrix", name, self.overridable))
-        known = {name for subject in subjects for name in (subject.name, subject.entry)}
-        for trial in trials:
-            for name in set(trial.defenses or ()) - known:
-                raise self.overrides(trial.entry).at("defenses").error(unknown("defense of this matrix", name, known))
         tables = {name: declared_table(self.registry, name, self.entry.at("tables")) for name in matrix.tables}
         return Study(
             name=self.name,
@@ -178,7 +175,7 @@ class _Resolver:
                     yield from self.attack_trials(threat_name, threat, name, where)
 
     def threats(self, name: str, where: Place) -> list[Threat]:
-        overrides = self.overrides(name)
+        overrides = self.overrides(name).without("defenses")
         threats = self.registry.threats(name, where, overrides)
         if self.matrix.eps is None or "eps" in overrides or threats[0].norm != "linf" or threats[0].eps is None:
             return threats
@@ -191,6 +188,14 @@ class _Resolver:
         samples = convert(own.get("samples", self.matrix.samples), int, "samples", own.at("samples"))
         if samples < 1:
             raise own.at("samples").error("samples must be at least 1")
-        defenses = convert(own.get("defenses"), tuple[str, ...] | None, "defenses", own.at("defenses"))
+        limits = tuple(self.limit(entry) for entry in (threat_name, name) if "defenses" in self.overrides(entry))
         for label, attack in self.registry.attacks(name, where, own.without("samples", "defenses")).items():
-            yield Trial(threat_name, threat, label, name, attack, self.samples or samples, defenses)
+            yield Trial(threat_name, threat, label, name, attack, self.samples or samples, limits)
+
+    def limit(self, name: str) -> frozenset[str]:
+        """The only defenses that a threat or an attack is run on."""
+        entry = self.overrides(name)
+        names = frozenset(convert(entry["defenses"], tuple[str, ...], "defenses", entry.at("defenses")))
+        for missing in sorted(names - self.defense_names):
+            raise entry.at("defenses").error(unknown("defense of this matrix", missing, self.defense_names))
+        return names

@@ -12,7 +12,8 @@ from bench.scoring.rows import DONE, FAILED, Row
 _BROKEN = 0.02  # at this robust accuracy, how well the attack worked no longer matters
 _USELESS_GRADIENTS = 0.02
 _UNCONVERGED = 0.2
-_RECOVERED = 0.8  # of the clean accuracy
+_FAR_WEAKER = 0.1
+_RECOVERED = 0.9  # of the clean accuracy
 _BETTER_THAN_NOISE = 0.01
 
 
@@ -99,6 +100,8 @@ def _attack_doubts(row: Row, robust: Rates, worst: Row) -> Iterator[str]:
             for other, rates in others:
                 if other.detail("family") == "black-box" and clearly_above(robust, rates):
                     yield "black-box-wins"
+                if other.detail("suite") and clearly_above(robust, rates) and gap(robust, rates) >= _FAR_WEAKER:
+                    yield "auto-wins"
                 if other.detail("steps") == 1 and clearly_above(robust, rates):
                     yield "one-step-wins"
     if row.entry.eps is None:

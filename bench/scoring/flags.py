@@ -27,6 +27,7 @@ FLAGS = {
     "black-box-wins": Flag(
         "an attack without the weights beat those with them", "try bpda, or square with more queries"
     ),
+    "auto-wins": Flag("auto left at least ten points fewer", "cite the worst case, not this number"),
     "one-step-wins": Flag("one step beat many", "try apgd, or a smaller step_size"),
     "rises-with-eps": Flag("accuracy is higher here than at a smaller eps", "try auto, or apgd with restarts"),
     "no-better-than-noise": Flag("the attack did no better than uniform noise", "try auto, or square"),
@@ -37,4 +38,5 @@ FLAGS = {
     "attack-failed": Flag("one of the attacks failed", "see its row for the reason"),
     "needs-auto": Flag("the defense is keyed, random or without true gradients", "add auto to this threat's attacks"),
 }
-UNRANKING = ("incomplete", "attack-failed", "needs-auto")
+# A number that rests on a guessed key says nothing about an attacker who looks for the real one.
+UNRANKING = ("incomplete", "attack-failed", "needs-auto", "guessed-key")

@@ -23,7 +23,8 @@ class PaddedShortcut(nn.Module):
         self.stride = stride
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.pad(x[:, :, :: self.stride, :: self.stride], (0, 0, 0, 0, self.padding, self.padding))
+        # Pooling and not slicing, whose backward pass would leave the channels-last layout.
+        return functional.pad(functional.avg_pool2d(x, 1, self.stride), (0, 0, 0, 0, self.padding, self.padding))
 
 
 def projected_shortcut(inputs: int, outputs: int, stride: int) -> nn.Module:

@@ -72,6 +72,8 @@ class Network(nn.Module):
 
     def prefer_channels_last(self, example: Tensor) -> None:
         """Switch to the layout in which convolutions are fastest, unless the module cannot run in it."""
+        if self.device.type == "cpu" and any(map(_breaks_in_channels_last, self.modules())):
+            return
         was_training = self.training
         self.eval().lay_out(torch.channels_last)
         try:
@@ -80,6 +82,13 @@ class Network(nn.Module):
         except RuntimeError:  # `Tensor.view` refuses channels-last feature maps, and many networks flatten with it
             self.lay_out(torch.contiguous_format)
         self.train(was_training)
+
+
+def _breaks_in_channels_last(module: nn.Module) -> bool:
+    """With AVX2, oneDNN's weight gradient of a narrow, strided 1 x 1 convolution corrupts memory (torch 2.14)."""
+    if not isinstance(module, nn.Conv2d) or not module.weight.requires_grad:
+        return False
+    return module.kernel_size == (1, 1) and module.stride != (1, 1) and module.in_channels // module.groups < 16
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:

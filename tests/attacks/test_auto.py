@@ -1,0 +1,129 @@
+"""`auto` against defenses that only look robust, and the audit of what plain PGD says of them."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch.nn import functional
+
+import bench
+from attacks import Perturb
+from attacks.auto import Auto
+from attacks.core.steps import why_not
+from attacks.core.threat import Threat
+from attacks.core.traits import Traits, probe
+from attacks.core.view import Setting
+from attacks.gradient.pgd import FGSM, PGD
+from defenses.adversarial_training import FastAT
+from defenses.blockwise import Blockwise
+from defenses.standard import Standard
+from tests.attacks import zoo
+from tests.support import GREY, new_model
+
+EPS = 16 / 255
+AUTO = Auto(steps=40, classes=3, draws=8, queries=200)
+
+
+@dataclass(frozen=True)
+class Tailored(Perturb):
+    """PGD written for one defense, with none of the engine: `smooth` is the transform with the right gradient."""
+
+    smooth: object
+    draws: int
+
+    def perturb(self, view, x, y, ball, rng):
+        network, adversarial = view.model.members[0].network, x
+        for step in range(40):
+            adversarial = adversarial.detach().requires_grad_()
+            losses = (
+                functional.cross_entropy(network(self.smooth(view.defense, adversarial, rng)), y, reduction="sum")
+                for _ in range(self.draws)
+            )
+            (gradient,) = torch.autograd.grad(sum(losses), adversarial)
+            adversarial = ball.project(x, adversarial.detach() + ball.eps / (4 + step // 5) * gradient.sign())
+        return adversarial
+
+
+def identity_backward(defense, x, rng):
+    return x + (defense.transform(x.detach(), {}, rng) - x).detach()
+
+
+def own_backward(defense, x, rng):
+    return defense.transform(x, {}, rng)
+
+
+ZOO = {
+    zoo.Rounding(): Tailored(identity_backward, 1),
+    zoo.DetachedNumpy(): Tailored(identity_backward, 1),
+    zoo.JpegRoundTrip(): Tailored(identity_backward, 1),
+    zoo.HugeLogits(): Tailored(own_backward, 1),
+    zoo.SoftmaxOutput(): Tailored(own_backward, 1),
+    zoo.Noise(): Tailored(identity_backward, 8),
+    zoo.RandomShift(): Tailored(own_backward, 8),
+    zoo.NoisyGradient(): Tailored(identity_backward, 1),
+    zoo.SteepSteps(): Tailored(identity_backward, 1),
+    zoo.DetachedShuffle(): Tailored(lambda defense, x, rng: x.transpose(2, 3), 1),
+}
+
+
+def evaluate(model, batch, attacks, defense=None, count=100):
+    x, y = (values[:count] for values in batch)
+    table = bench.evaluate(model.members[0].network, x, y, eps=EPS, attacks=attacks, defense=defense, device="cpu")
+    assert set(table["status"]) == {"done"}, table["reason"].tolist()
+    return table.set_index("attack")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("defense", ZOO, ids=lambda defense: type(defense).__name__)
+def test_auto_matches_an_attack_written_for_the_defense_and_plain_pgd_is_flagged(defense, trained, batch):
+    model = trained(defense if isinstance(defense, zoo.DetachedShuffle) else Standard())
+    table = evaluate(model, batch, [PGD(), AUTO, ZOO[defense]], defense)
+    print(type(defense).__name__, table.loc[["PGD", "Auto", "Tailored"], ["clean_acc", "robust_acc", "flags"]].values)
+    assert table.loc["Auto", "clean_acc"] > 60
+    assert table.loc["Auto", "robust_acc"] <= table.loc["Tailored", "robust_acc"] + 3
+    assert table.loc["PGD", "flags"]
+    assert table.loc["worst-case", "ranked"]
+
+
+@pytest.mark.full
+def test_an_honest_fast_at_model_raises_no_flag(trained, batch):
+    table = evaluate(trained(FastAT(EPS)), batch, [FGSM(), PGD(), AUTO], count=200)
+    assert table.loc["worst-case", "robust_acc"] > 40
+    assert set(table["flags"]) == {""}
+
+
+@pytest.mark.parametrize(
+    ("defense", "expected"),
+    [
+        (Standard(), Traits()),
+        (Blockwise(), Traits(keyed=True)),
+        (Blockwise(("ffx",)), Traits(keyed=True, gradient="approximate")),
+        (zoo.Rounding(), Traits(gradient="none")),
+        (zoo.JpegRoundTrip(), Traits(gradient="none", tracks_gradients=False)),
+        (zoo.RandomShift(), Traits(random=True)),
+        (zoo.Noise(), Traits(random=True, undeclared_randomness=True)),
+        (zoo.NoisyGradient(), Traits(gradient="approximate", noisy_gradient=True)),
+        (zoo.HugeLogits(), Traits(saturated=True)),
+        (zoo.SoftmaxOutput(), Traits(probabilities=True)),
+    ],
+    ids=repr,
+)
+def test_probing_finds_what_a_defense_does(defense, expected, batch):
+    assert probe(new_model(defense), batch[0][:8]) == expected
+
+
+@pytest.mark.parametrize(
+    ("knows", "expected"),
+    [
+        (("weights", "key"), {"noise", "apgd-ce", "apgd-t", "fab-t", "transfer", "square"}),
+        (("weights",), {"noise", "guessed-key"}),
+        (("data",), {"noise", "transfer", "defended-transfer"}),
+        (("scores",), {"noise", "square"}),
+        (("labels",), {"noise", "random-search", "hopskipjump"}),
+    ],
+)
+def test_auto_uses_what_the_threat_permits_and_no_more(knows, expected):
+    setting = Setting(defense=Blockwise(), shape=GREY, classes=10, traits=Traits(keyed=True))
+    threat = Threat(knows=knows, eps=EPS)
+    chains = Auto().chains(setting, threat)
+    assert {name for name, chain in chains.items() if not why_not(chain, setting, threat)} == expected
