@@ -1,6 +1,7 @@
 """One model and its images: runs any contestant on them, times it, and judges what it returns."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -16,6 +17,7 @@ from benchmarks.peers import PEERS
 from benchmarks.rig import Rig, percent, predict
 from defenses.blockwise import Blockwise
 from defenses.core.model import Classifier
+from defenses.core.network import full_float32
 from defenses.core.seeding import seeded
 
 OURS = "ours"
@@ -48,7 +50,8 @@ class Arena:
     def __init__(self, rig: Rig) -> None:
         self.device, self.repeat_seconds = rig.device, rig.sizes.repeat_seconds
         self.x, self.y = rig.data.test.take(0, max(rig.sizes.pgd_images, rig.sizes.images), rig.device)
-        self.network = rig.network()
+        self.network = rig.network(rig.sizes.model)
+        self._peer_precision = full_float32 if rig.sizes.exact_peers else nullcontext
         self._white_box = rig.view(self.network)
         # These weights are those of a shuffling defense whose true key is the identity; any other key is wrong.
         self._wrong_key = rig.view(self.network, Blockwise())
@@ -84,7 +87,8 @@ class Arena:
                 )
             model = _Plain(view.model.members[0], rng).eval()
             batches = zip(x.split(view.batch), y.split(view.batch), strict=True)
-            return torch.cat([PEERS[contestant].run(case, model, *batch).detach() for batch in batches])
+            with self._peer_precision():
+                return torch.cat([PEERS[contestant].run(case, model, *batch).detach() for batch in batches])
 
     def _distances(self, ball: Ball, found: Tensor) -> tuple[Tensor, int, int]:
         """Per image: 0 if it was wrong before, infinite if the attack failed. Then the invalid and marginal counts."""

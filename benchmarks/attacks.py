@@ -33,7 +33,7 @@ def _compare(open_arena: Callable[[], Arena], sizes: Sizes, case: Case, peer: st
         count = sizes.slow_images if peer == "art" and case.eps is None else sizes.images
     count = min(count, len(arena.x))
     if case.eps == "half":
-        case = replace(case, eps=arena.half_eps(case.norm, count))
+        case = replace(case, eps=sizes.half_eps or arena.half_eps(case.norm, count))
     ours, theirs = arena.measure(OURS, case, count), arena.measure(peer, case, count)
     allowed = theirs.strength * _DISTANCE_ALLOWED if case.eps is None else theirs.strength + _POINTS_ALLOWED
     return {
