@@ -6,7 +6,6 @@ import signal
 import threading
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 import torch
 
@@ -28,9 +27,11 @@ class Post:
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
 
 
-def serve(pipe: Connection, post: Post, texts: dict[Path, bytes]) -> None:
+def serve(pipe: Connection) -> None:
+    """Receives its post and the run's sources, and then one job after another."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    post, texts = pipe.recv()
     os.environ.clear()  # it is the fork server's, which may be older than this run
     os.environ.update(post.environment)
     sources.adopt(texts)

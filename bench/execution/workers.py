@@ -96,7 +96,7 @@ class _Worker:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["torch"])
         self.pipe, far_end = context.Pipe()
-        process = context.Process(target=serve, args=(far_end, self.post, sources.snapshot()))
+        process = context.Process(target=serve, args=(far_end,))
         settings = {"PYTHONSAFEPATH": "1"}  # no imports from the working directory
         if self.has_company:  # threads that spin while they wait would starve the other workers
             settings["OMP_WAIT_POLICY"] = "PASSIVE"
@@ -104,6 +104,8 @@ class _Worker:
             process.start()
         self.process = process
         far_end.close()
+        with suppress(ConnectionError):  # not as arguments, with which `start` raises if the process dies early
+            self.pipe.send((self.post, sources.snapshot()))
 
     def _receive(self) -> Sequence[Record]:
         try:

@@ -50,3 +50,9 @@ def test_a_stopped_run_takes_its_worker_along_and_frees_the_folder(tiny, send, n
         assert "Traceback" not in run.stderr.read()
     tiny.run(), tiny.run("undisturbed")
     tiny.assert_same("undisturbed")
+
+
+def test_a_script_without_a_main_guard_is_told_so(tiny):
+    tiny.write("script.py", "import bench\nbench.run('study', workers=2)")
+    ended = subprocess.run([sys.executable, "script.py"], cwd=tiny.folder, capture_output=True, text=True, timeout=300)
+    assert "must call bench.run under `if __name__" in ended.stderr.splitlines()[-1]
