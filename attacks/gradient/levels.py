@@ -62,7 +62,7 @@ class Levels(Perturb):
                 run.keep(best.still_open(run.index))
                 if not len(run):
                     break
-        return best.images
+        return best.conclude()
 
 
 @dataclass

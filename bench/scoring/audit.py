@@ -13,6 +13,7 @@ _BROKEN = 0.02  # at this robust accuracy, how well the attack worked no longer 
 _USELESS_GRADIENTS = 0.02
 _UNCONVERGED = 0.2
 _FAR_WEAKER = 0.1
+_NOT_CARRIED_OVER = 0.05
 _RECOVERED = 0.9  # of the clean accuracy
 _BETTER_THAN_NOISE = 0.01
 
@@ -77,9 +78,11 @@ def _own_doubts(row: Row) -> Iterator[str]:
         yield "unconverged"
     if row.detail("family") == "gradient" and row.detail("guesses_key") and not notes["recovery_passes"]:
         yield "guessed-key"
-    if notes["recovery_checks"] and row.clean:
+    if notes["recovery_checks"] and row.clean and row.robust is not None:
         accuracy = notes["recovery_hits"] / notes["recovery_checks"]
-        if accuracy < _RECOVERED * row.clean.correct.mean():
+        # With large blocks a rough key restores the accuracy, yet what fools the attacker's model does not carry over.
+        not_carried_over = row.robust.mean() - notes["optimized"] / row.cell.count
+        if accuracy < _RECOVERED * row.clean.correct.mean() or not_carried_over > _NOT_CARRIED_OVER:
             yield "key-not-recovered"
 
 

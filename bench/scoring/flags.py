@@ -23,7 +23,7 @@ FLAGS = {
     "masked-gradient": Flag("the model's gradient disagrees with its slope", "try auto, or bpda"),
     "single-draw": Flag("a random model was attacked one draw at a time", "try auto, or eot"),
     "guessed-key": Flag("the attack ran behind a guessed key", "try auto, or key-gradient"),
-    "key-not-recovered": Flag("no recovered key restored the accuracy", "try key-gradient or bypass with more steps"),
+    "key-not-recovered": Flag("no recovered key acts like the true one", "try key-gradient or bypass with more steps"),
     "black-box-wins": Flag(
         "an attack without the weights beat those with them", "try bpda, or square with more queries"
     ),

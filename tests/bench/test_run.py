@@ -60,6 +60,7 @@ def bench(tmp_path_factory):
     def invoke(*arguments, status=0):
         options = ["--registry", str(folder / "registry.yaml"), "--out", str(folder)]
         device = ["--device", "cpu"] if arguments[0] in ("run", "plan") else []
+        options += ["--in-process"] if arguments[0] == "run" else []
         result = CliRunner().invoke(main, [*arguments, *options, *device], catch_exceptions=False)
         assert result.exit_code == status, result.output
         return result

@@ -21,6 +21,7 @@ datasets: {tiny: {use: npz, path: tiny.npz}}
 recipes: {tiny: {network: ./thin.py:make, epochs: 1, batch_size: 8}}
 """
 THIN = """
+# So narrow that it also meets the oneDNN fault that `Network.prefer_channels_last` steps around.
 from defenses.core.architectures import _resnet, projected_shortcut
 
 def make(shape, classes):
@@ -64,7 +65,7 @@ def test_it_runs_when_scaled_down(name, tmp_path):
     np.savez(tmp_path / "tiny.npz", x_train=images, y_train=labels, x_test=images[:4], y_test=labels[:4])
     (tmp_path / "registry.yaml").write_text(TINY)
     (tmp_path / "thin.py").write_text(THIN)
-    where = ["--registry", str(tmp_path / "registry.yaml"), "--out", str(tmp_path), "--device", "cpu"]
+    where = ["--registry", str(tmp_path / "registry.yaml"), "--out", str(tmp_path), "--device", "cpu", "--in-process"]
     result = CliRunner().invoke(
         main, ["run", "--matrix", name, "--samples", "4", *where, *scaled_down(resolve(REGISTRY, name))]
     )

@@ -24,6 +24,7 @@ def test_an_ordinary_result_raises_no_flag(matrix):
         ("unconverged", {"notes": {"optimized": 40, "unconverged": 20}}),
         ("guessed-key", {"guesses_key": True}),
         ("key-not-recovered", {"notes": {"recovery_passes": 1, "recovery_checks": 100, "recovery_hits": 30}}),
+        ("key-not-recovered", {"notes": {"recovery_passes": 1, "recovery_checks": 100, "recovery_hits": 90}}),
         ("stale-weights", {"stale": True}),
     ],
 )
@@ -55,6 +56,11 @@ def test_what_probing_found_flags_plain_pgd(tmp_path, flag, traits):
 )
 def test_a_clear_loss_to_another_attack_is_flagged(matrix, flag, rival):
     assert matrix.add("pgd", right(60)).add("rival", right(40), **rival).flags("pgd") == {flag}
+
+
+def test_a_recovered_key_behind_which_the_same_images_stand_raises_no_flag(matrix):
+    notes = {"recovery_passes": 1, "recovery_checks": 100, "recovery_hits": 90, "optimized": 38}
+    assert matrix.add("pgd", right(40), notes=notes, guesses_key=True).flags() == set()
 
 
 def test_a_worst_case_that_rests_on_a_black_box_attack_is_flagged(matrix):
