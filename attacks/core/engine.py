@@ -62,7 +62,7 @@ class Engine:
         """Which images miss their label (or reach it, if it is a target) in float32, by `lead` and a safe margin."""
         verdicts = []
         for part, part_labels in self._batches(x, labels):
-            logits = self._in_float32.logits(part, self.rng)
+            logits = self._in_float32.logits(part.clone(), self.rng)
             doubt = lead + SAFE_SHARE * spread(logits)[..., None]
             label = torch.nn.functional.one_hot(part_labels, logits.shape[2])
             decision = self._in_float32.defense.vote(logits + (-doubt if targeted else doubt) * label)
@@ -77,7 +77,7 @@ class Engine:
         return zip(*(tensor.split(self.view.batch) for tensor in tensors), strict=True)
 
     def _mean_logits(self, x: Tensor) -> Tensor:
-        return torch.stack([model.logits(x, self.rng).mean(0) for model in self.passes]).mean(0)
+        return torch.stack([model.logits(x.clone(), self.rng).mean(0) for model in self.passes]).mean(0)
 
     def _evaluate(self, x: Tensor, loss: Loss, arguments: list[Tensor]) -> Evaluation:
         first, *rest = (self._one_pass(model, x, loss, arguments) for model in self.passes)
@@ -90,7 +90,7 @@ class Engine:
     @torch.enable_grad()
     def _one_pass(self, model: Model, x: Tensor, loss: Loss, arguments: list[Tensor]) -> Evaluation:
         x = x.detach().requires_grad_(self.view.traits.tracks_gradients)
-        logits = model.logits(x, self.rng)
+        logits = model.logits(x.clone(), self.rng)  # a defense may edit its input in place
         if len(logits) == 1:
             value = loss(logits[0], *arguments)
         else:  # a soft minimum, so that the effort goes to the members that are still right

@@ -64,7 +64,7 @@ class Oracle:
         return tuned(self._model, self._shape, "fine")
 
     def _logits(self, x: Tensor) -> Tensor:
-        logits = self._tuned.logits(x, self._rng)
+        logits = self._tuned.logits(x.clone(), self._rng)
         if x.is_cuda:
             first, second = logits.topk(2).values.unbind(2)
             close = (first - second < _TF32_DOUBT * (first - logits.amin(2))).any(0).nonzero()[:, 0]

@@ -9,8 +9,8 @@ from torch import Tensor
 from attacks.core.ball import Ball
 from attacks.core.engine import Best, Engine
 from attacks.core.losses import cross_entropy
-from attacks.core.rewired import rewire, skip
 from attacks.core.memory import is_out_of_memory
+from attacks.core.rewired import rewire, skip
 from attacks.core.steps import Perturb
 from attacks.core.threat import Threat
 from attacks.core.view import Setting, View
@@ -55,7 +55,7 @@ class Levels(Perturb):
                 nearest = (run.reachable - run.wanted[:, None]).abs_().min(1).indices.flatten(1)[:, destination]
                 images = ball.project(run.source, run.source + offsets[nearest].view(run.source.shape))
                 with torch.no_grad():
-                    transformed = member.preprocess(images, rng)
+                    transformed = member.preprocess(images.clone(), rng)
                 result = engine.gradient(transformed, cross_entropy, y[run.index])
                 best.offer(run.index, images, result)
                 run.advance(result.gradient, 0.5 * (1 - step / (self.steps + 1)))
@@ -82,7 +82,7 @@ def _destinations(member: Classifier, image: Tensor, rng: torch.Generator) -> Te
     unmoved = torch.arange(image.numel(), device=image.device)
     image = torch.full_like(image, 0.5).requires_grad_()
     try:
-        output = member.preprocess(image, rng).flatten()
+        output = member.preprocess(image.clone(), rng).flatten()
         (slope,) = torch.autograd.grad(output, image, torch.ones_like(output), retain_graph=True)
         (weighted,) = torch.autograd.grad(output, image, unmoved.float())
     except (RuntimeError, TypeError) as error:  # no backward pass, or another size

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from attacks.core.rewired import Stage, rewire
 from attacks.core.memory import is_out_of_memory
+from attacks.core.rewired import Stage, rewire
 from attacks.core.steps import Prepare, State
 from attacks.core.traits import probe
 from attacks.core.view import View
@@ -95,13 +95,18 @@ def _with_backward(stage: Stage, backward: Tensor | None) -> Stage:
         if backward is None:
             with ThroughRounding():
                 return stage(x, key, rng)
-        value = stage(x.detach(), key, rng)
+        value = stage(x.detach().clone(), key, rng)
         if not backward.numel():
-            return straight_through(value, x)
+            return straight_through(value, _resized(x, value))
         block = (backward.shape[0], backward.shape[1])
         return straight_through(value, from_blocks(to_blocks(x, block) @ backward.flatten(0, 2), block))
 
     return run
+
+
+def _resized(x: Tensor, like: Tensor) -> Tensor:
+    """The nearest thing to the identity for a stage that changes the image's size."""
+    return x if x.shape == like.shape else torch.nn.functional.interpolate(x, like.shape[2:], mode="area")
 
 
 def _best_backward(stage: Stage, key: Key, view: View, rng: torch.Generator) -> Tensor | None:
@@ -109,9 +114,9 @@ def _best_backward(stage: Stage, key: Key, view: View, rng: torch.Generator) -> 
     coarse = torch.rand(16, view.shape[0], 6, 6, generator=rng, device=view.device)
     x = torch.nn.functional.interpolate(3 * coarse - 1, view.shape[1:], mode="bilinear").clamp(0, 1)
     output = run_fixed(stage, x, key)
-    if output.shape != x.shape:
+    if output.ndim != x.ndim or output.shape[1] != x.shape[1]:
         return None
-    direction = torch.randn(x.shape, generator=rng, device=view.device)
+    direction = torch.randn(output.shape, generator=rng, device=view.device)
     identity = x.new_empty(0)
     own_gain, identity_gain = (_gain(stage, each, key, x, direction) for each in (None, identity))
     best, best_gain = (identity, identity_gain) if identity_gain > _CLEARLY_BETTER * own_gain else (None, own_gain)
