@@ -21,6 +21,7 @@ from attacks.model.eot import EOT
 from attacks.model.reverse import ReverseGenerator, ReversePassport
 from attacks.model.substitute import Substitute
 from attacks.model.temper import Temper
+from attacks.model.unwrap import Unwrap
 from attacks.query.noise import UniformNoise
 from attacks.query.random_search import RandomSearch
 from attacks.query.square import Square
@@ -57,7 +58,7 @@ class Auto(Suite):
         unmask = self._unmasking(setting)
         chains: dict[str, Chain] = {"noise": (UniformNoise(),)}
         if "key" in grants or setting.runs_without_key:
-            chains |= self._with_gradients(unmask, setting, threat)
+            chains |= self._with_key((), setting, threat)
         else:
             chains |= self._without_key(unmask, setting, threat)
         substitute = {"epochs": self.substitute_epochs, "images": _SUBSTITUTE_IMAGES}
@@ -68,16 +69,25 @@ class Auto(Suite):
             chains["square"] = (Square(queries=self.queries),)
         else:
             chains["random-search"] = (RandomSearch(queries=max(self.queries // 10, 1)),)
-            if "scores" not in grants:
-                chains["hopskipjump"] = (ART(attack="HopSkipJump"),)
+        # Scores that were tampered with lead a search astray, and labels cannot.
+        if "scores" not in grants or (setting.traits.masked_logits and "key" not in grants):
+            chains["hopskipjump"] = (ART(attack="HopSkipJump"),)
         return chains
 
     def _unmasking(self, setting: Setting) -> Chain:
-        """BPDA is always tried, since a true gradient can be useless too; where it has no better one it does nothing."""
+        """BPDA is always tried, since a true gradient can be useless too; without a better one it does nothing."""
         traits = setting.traits
         temper = (Temper(),) if traits.probabilities or traits.saturated else ()
         average = (EOT(draws=self.draws),) if traits.random or traits.noisy_gradient else ()
         return (*temper, BPDA(), *average)
+
+    def _with_key(self, recovery: Chain, setting: Setting, threat: Threat) -> dict[str, Chain]:
+        unmask = self._unmasking(setting)
+        chains = self._with_gradients((*recovery, *unmask), setting, threat)
+        if setting.traits.masked_logits:  # both, since what follows the logits may change labels too
+            unwrapped = self._with_gradients((*recovery, Unwrap(), *unmask), setting, threat)
+            chains |= {f"unwrap+{stage}": chain for stage, chain in unwrapped.items() if stage != "fab-t"}
+        return chains
 
     def _with_gradients(self, before: Chain, setting: Setting, threat: Threat) -> dict[str, Chain]:
         traits, steps = setting.traits, self.steps
@@ -114,7 +124,7 @@ class Auto(Suite):
         for name, recovery in recoveries.items():
             chains[name] = (recovery, *unmask, self._transferring(threat))
             if name == "key-gradient":  # if the key is the true one, all that works with the key works now
-                followers = self._with_gradients((recovery, *unmask), setting, threat)
+                followers = self._with_key((recovery,), setting, threat)
                 chains |= {f"{name}+{stage}": chain for stage, chain in followers.items() if stage != "fab-t"}
         return chains
 

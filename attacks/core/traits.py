@@ -1,6 +1,6 @@
 """What a model does, found by running it and never by asking it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -8,6 +8,8 @@ from torch import Tensor
 
 from attacks.core.losses import margin
 from attacks.core.memory import is_out_of_memory
+from attacks.core.rewired import rewire, skip
+from attacks.core.tap import tap
 from defenses.core.model import Classifier, Model
 from defenses.core.network import full_float32
 from defenses.core.seeding import seeded
@@ -28,6 +30,7 @@ class Traits:
     noisy_gradient: bool = False  # two backward passes of the same forward pass differ
     probabilities: bool = False  # its outputs are probabilities where logits belong
     saturated: bool = False  # its logits lie so far apart that a softmax's gradient underflows
+    masked_logits: bool = False  # its outputs are not its last layer's, or no gradient leads back from them
 
 
 def probe(model: Model, x: Tensor) -> Traits:
@@ -36,6 +39,10 @@ def probe(model: Model, x: Tensor) -> Traits:
         draws = [_draw(model, x, own=draw, others=draw) for draw in range(_DRAWS)]
         same_rng = [_draw(model, x, own=0, others=draw) for draw in range(1, _DRAWS)]
         logits = draws[0][0]
+        taps = [[_tap(member, x, draw) for draw in (0, 1)] for member in model.members]
+        altered = any(_moved(*first) for first, _ in taps)
+        # One-hot outputs hide a draw unless it changes a label.
+        random_inside = any(_moved(first[1], second[1]) for first, second in taps)
         try:
             kinds = {_gradient_kind(member, x) for member in model.members}
             noisy = any(_differ(*(_gradient(member, x, draw) for draw in (0, 1))) for member in model.members)
@@ -46,14 +53,33 @@ def probe(model: Model, x: Tensor) -> Traits:
             kinds, noisy, tracks_gradients = {"none"}, False, False
     return Traits(
         keyed=any(member.key for member in model.members),
-        random=any(_differ(draws[0], other) for other in draws[1:]),
+        random=random_inside or any(_differ(draws[0], other) for other in draws[1:]),
         undeclared_randomness=any(_differ(draws[0], other) for other in same_rng),
         gradient="none" if "none" in kinds else "approximate" if "approximate" in kinds else "true",
         tracks_gradients=tracks_gradients,
         noisy_gradient=noisy,
         probabilities=bool((logits >= 0).all() and ((logits.sum(2) - 1).abs() < 1e-4).all()),
         saturated=bool((logits.amax(2) - logits.amin(2)).max() > _SATURATED),
+        masked_logits=altered or ("none" in kinds and not all(head_passes_gradient(each, x) for each in model.members)),
     )
+
+
+def head_passes_gradient(classifier: Classifier, x: Tensor) -> bool:
+    """Whether any gradient leads from the outputs back to the transformed form of these images."""
+    with seeded(x.device, "probe") as rng, torch.no_grad():
+        transformed = classifier.preprocess(x.clone(), rng)
+    try:
+        gradient, _ = _gradient(rewire(replace(classifier, released=True), transform=skip), transformed)
+    except (RuntimeError, TypeError) as error:
+        if is_out_of_memory(error):
+            raise
+        return False
+    return bool(gradient.any())
+
+
+def _tap(classifier: Classifier, x: Tensor, draw: int) -> tuple[Tensor, Tensor]:
+    with seeded(x.device, "tap", draw) as rng:
+        return tap(classifier.network, lambda: classifier(x.clone(), rng))
 
 
 def _draw(model: Model, x: Tensor, own: int, others: int) -> tuple[Tensor, Tensor]:
@@ -64,8 +90,11 @@ def _draw(model: Model, x: Tensor, own: int, others: int) -> tuple[Tensor, Tenso
 
 
 def _differ(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> bool:
-    moved = (first[0] - second[0]).abs().max() > 1e-5 * first[0].abs().max()
-    return bool(moved) or not torch.equal(first[1], second[1])
+    return _moved(first[0], second[0]) or not torch.equal(first[1], second[1])
+
+
+def _moved(first: Tensor, second: Tensor) -> bool:
+    return bool((first - second).abs().max() > 1e-5 * first.abs().max())
 
 
 def _run(classifier: Classifier, x: Tensor) -> Tensor:

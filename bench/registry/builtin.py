@@ -41,6 +41,7 @@ BUILTIN: dict[str, dict[str, str]] = {
         "key-gradient": "attacks.keys.gradient:KeyGradient",
         "levels": "attacks.gradient.levels:Levels",
         "temper": "attacks.model.temper:Temper",
+        "unwrap": "attacks.model.unwrap:Unwrap",
         "autoattack": "attacks.autoattack:AutoAttack",
         "cw": "attacks.gradient.carlini_wagner:CarliniWagner",
         "ead": "attacks.gradient.ead:EAD",

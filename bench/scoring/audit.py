@@ -123,7 +123,13 @@ def _no_better_than_noise(row: Row, robust: Rates, among: Row) -> bool:
 def _suite_doubts(suite: Row, robust: Rates) -> Iterator[str]:
     """A suite is in doubt where all of its stages are: one stage that works is enough."""
     followed = [(row, rates) for row, rates in suite.rivals() if row.detail("family") == "gradient"]
-    ran = [set(_own_doubts(row)) for row, _ in followed if row.cell.notes["gradients"]]
+    # The bare network always has a gradient, which says nothing of the defense unless it gains something.
+    idle = [
+        row
+        for (_, before), (row, after) in pairwise(followed)
+        if row.cell.notes["unwrapped"] and not clearly_above(before, after)
+    ]
+    ran = [set(_own_doubts(row)) for row, _ in followed if row.cell.notes["gradients"] and row not in idle]
     if with_key := [found for found in ran if "guessed-key" not in found] or ran:
         yield from set.intersection(*with_key)
     if followed and clearly_above(followed[-1][1], robust):

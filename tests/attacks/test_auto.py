@@ -103,8 +103,8 @@ def test_an_honest_fast_at_model_raises_no_flag(trained, batch):
         (zoo.RandomShift(), Traits(random=True)),
         (zoo.Noise(), Traits(random=True, undeclared_randomness=True)),
         (zoo.NoisyGradient(), Traits(gradient="approximate", noisy_gradient=True)),
-        (zoo.HugeLogits(), Traits(saturated=True)),
-        (zoo.SoftmaxOutput(), Traits(probabilities=True)),
+        (zoo.HugeLogits(), Traits(saturated=True, masked_logits=True)),
+        (zoo.SoftmaxOutput(), Traits(probabilities=True, masked_logits=True)),
     ],
     ids=repr,
 )

@@ -1,0 +1,34 @@
+"""Reading a network's logits before anything is done to them."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor, nn
+
+from defenses.core.architectures import is_built_in
+from defenses.core.network import Network
+
+
+def tap(network: Network, run: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
+    """What `run` returns, and the logits behind that.
+
+    These are the mean output of the linear layers that have one value per class, or else of the network. If `run`
+    calls neither in that shape, they are its own result.
+    """
+    # A built-in network ends in its logits, and hooks inside it would miss a CUDA graph.
+    layers = [] if is_built_in(network.body) else [each for each in network.modules() if isinstance(each, nn.Linear)]
+    seen: list[tuple[nn.Module, Tensor]] = []
+
+    def keep(module: nn.Module, inputs: object, output: Tensor) -> None:
+        if output.ndim == 2:
+            seen.append((module, output.clone()))  # what follows may edit it in place
+
+    with ExitStack() as hooks:
+        for module in (*layers, network):
+            hooks.enter_context(module.register_forward_hook(keep))
+        result = run()
+    for sources in (layers, [network]):
+        if fitting := [output.float() for module, output in seen if module in sources and output.shape == result.shape]:
+            return result, torch.stack(fitting).mean(0)
+    return result, result
