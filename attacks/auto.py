@@ -64,7 +64,13 @@ class Auto(Suite):
         substitute = {"epochs": self.substitute_epochs, "images": _SUBSTITUTE_IMAGES}
         chains["transfer"] = (Substitute(defended=False, **substitute), self._transferring(threat))
         if "weights" not in grants and setting.defense != Standard():
-            chains["defended-transfer"] = (Substitute(defended=True, **substitute), *unmask, self._transferring(threat))
+            unwrap = (Unwrap(),) if setting.traits.masked_logits else ()
+            chains["defended-transfer"] = (
+                Substitute(defended=True, **substitute),
+                *unwrap,
+                *unmask,
+                self._transferring(threat),
+            )
         if "scores" in grants and threat.norm in ("linf", "l2"):
             chains["square"] = (Square(queries=self.queries),)
         else:

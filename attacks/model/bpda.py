@@ -14,7 +14,7 @@ from attacks.core.rewired import Stage, rewire
 from attacks.core.steps import Prepare, State
 from attacks.core.traits import probe
 from attacks.core.view import View
-from attacks.model.structure import linear_map, run_fixed
+from attacks.model.structure import linear_map, resampling, run_fixed
 from defenses.core.blocks import from_blocks, to_blocks
 from defenses.core.defense import straight_through
 from defenses.core.keys import Key
@@ -25,6 +25,7 @@ from defenses.core.seeding import seeded
 _STAGES = ("release", "transform")
 _ROUNDING = ("round", "floor", "ceil", "trunc", "sign")
 _TRIAL_STEP = 8 / 255
+_WIDE_STEP = 32 / 255
 _CLEARLY_BETTER = 1.05
 _GRADIENT_SCALE = 1e-4  # as small as real gradients, or noise added to them would go unnoticed
 
@@ -87,7 +88,7 @@ def _unmask(member: Classifier, backwards: dict[str, Tensor | None]) -> Classifi
 
 
 def _with_backward(stage: Stage, backward: Tensor | None) -> Stage:
-    """`backward` is None for the stage's own, empty for the identity, or a map (rows, columns, channels, outputs)."""
+    """`backward` is None for the stage's own, empty for the identity, a `resampling`, or a `linear_map`."""
 
     def run(x: Tensor, key: Key, rng: torch.Generator) -> Tensor:
         if not x.requires_grad:
@@ -97,16 +98,14 @@ def _with_backward(stage: Stage, backward: Tensor | None) -> Stage:
                 return stage(x, key, rng)
         value = stage(x.detach().clone(), key, rng)
         if not backward.numel():
-            return straight_through(value, _resized(x, value))
+            return straight_through(value, x)
+        if backward.ndim == 2:
+            height, new_height = x.shape[2], value.shape[2]
+            return straight_through(value, backward[:height, :new_height].T @ x @ backward[height:, new_height:])
         block = (backward.shape[0], backward.shape[1])
         return straight_through(value, from_blocks(to_blocks(x, block) @ backward.flatten(0, 2), block))
 
     return run
-
-
-def _resized(x: Tensor, like: Tensor) -> Tensor:
-    """The nearest thing to the identity for a stage that changes the image's size."""
-    return x if x.shape == like.shape else torch.nn.functional.interpolate(x, like.shape[2:], mode="area")
 
 
 def _best_backward(stage: Stage, key: Key, view: View, rng: torch.Generator) -> Tensor | None:
@@ -117,9 +116,13 @@ def _best_backward(stage: Stage, key: Key, view: View, rng: torch.Generator) -> 
     if output.ndim != x.ndim or output.shape[1] != x.shape[1]:
         return None
     direction = torch.randn(output.shape, generator=rng, device=view.device)
-    identity = x.new_empty(0)
+    identity = x.new_empty(0) if output.shape == x.shape else resampling(stage, key, view, rng)
     own_gain, identity_gain = (_gain(stage, each, key, x, direction) for each in (None, identity))
     best, best_gain = (identity, identity_gain) if identity_gain > _CLEARLY_BETTER * own_gain else (None, own_gain)
+    if best is None and view.traits.gradient == "true" and identity_gain >= own_gain:
+        # A true gradient is zero in a dead zone, as below a threshold, and only a wider step shows the way out.
+        own_wide, identity_wide = (_gain(stage, each, key, x, direction, _WIDE_STEP) for each in (None, identity))
+        return identity if identity_wide > _CLEARLY_BETTER * own_wide else None
     # A stage that keeps values in place gains about the step's size from the identity. Then no map is needed.
     doubtful = best is not None or view.traits.gradient != "true"
     if doubtful and best_gain < 0.5 * _TRIAL_STEP and (linear := linear_map(stage, key, view, rng)) is not None:
@@ -128,7 +131,9 @@ def _best_backward(stage: Stage, key: Key, view: View, rng: torch.Generator) -> 
 
 
 @torch.enable_grad()
-def _gain(stage: Stage, backward: Tensor | None, key: Key, x: Tensor, direction: Tensor) -> float:
+def _gain(
+    stage: Stage, backward: Tensor | None, key: Key, x: Tensor, direction: Tensor, step: float = _TRIAL_STEP
+) -> float:
     """How far one signed step along this backward pass really moves the output in `direction`. Never negative."""
     source = x.detach().requires_grad_()
     try:
@@ -138,5 +143,5 @@ def _gain(stage: Stage, backward: Tensor | None, key: Key, x: Tensor, direction:
         if is_out_of_memory(error):
             raise
         return -1e-9
-    moved = run_fixed(stage, (x + _TRIAL_STEP * gradient.sign().nan_to_num()).clamp(0, 1), key)
+    moved = run_fixed(stage, (x + step * gradient.sign().nan_to_num()).clamp(0, 1), key)
     return max(float(((moved - output.detach()) * direction).mean()), 0.0)

@@ -52,6 +52,26 @@ def linear_map(stage: Stage, key: Key, view: View, rng: torch.Generator) -> Tens
     if output.shape != x.shape:
         return None
     before, after = (to_blocks(each, block).flatten(0, 2) for each in (x, output))
+    return _least_squares(before, after).view(*block, channels, length)
+
+
+@torch.no_grad()
+def resampling(stage: Stage, key: Key, view: View, rng: torch.Generator) -> Tensor:
+    """How a stage that resizes, crops or pads mixes rows, and how columns: two least-squares maps on a diagonal."""
+
+    def along(axis: int) -> Tensor:
+        side = view.shape[axis - 1]
+        before = torch.rand(3 * side, side, generator=rng, device=view.device)
+        stripes = before[:, None, :, None] if axis == 2 else before[:, None, None, :]
+        parts = stripes.expand(-1, *view.shape).split(view.batch)
+        after = torch.cat([run_fixed(stage, part.contiguous(), key).mean((1, 5 - axis)) for part in parts])
+        return _least_squares(before, after)
+
+    maps: Tensor = torch.block_diag(along(2), along(3))
+    return maps
+
+
+def _least_squares(before: Tensor, after: Tensor) -> Tensor:
     before, after = before - before.mean(0), after - after.mean(0)
     solution: Tensor = torch.linalg.solve(before.T @ before, before.T @ after)
-    return solution.view(*block, channels, length)
+    return solution

@@ -9,10 +9,13 @@ from torch.nn import functional
 
 import bench
 from attacks.auto import Auto
+from attacks.core.steps import run_chain
 from attacks.core.threat import Threat
 from attacks.core.traits import Traits, probe
 from attacks.core.view import Setting
-from defenses import Defense
+from attacks.gradient.pgd import PGD
+from attacks.model.bpda import BPDA
+from defenses import Defense, Model
 from defenses.standard import Standard
 from tests.support import GREY, linear_model, new_model
 
@@ -70,7 +73,13 @@ class InPlace(Defense):
 @dataclass(frozen=True)
 class Enlarging(Defense):
     def transform(self, x, key, rng):
-        return functional.interpolate(x.detach(), scale_factor=2)
+        return functional.pad(functional.interpolate(x.detach(), scale_factor=2), (4, 0, 0, 2))
+
+
+@dataclass(frozen=True)
+class Threshold(Defense):
+    def transform(self, x, key, rng):
+        return x * (x > 0.04)
 
 
 @dataclass(frozen=True)
@@ -112,7 +121,22 @@ def test_a_transform_that_edits_its_input(rng):
 
 
 def test_a_transform_that_resizes_without_a_gradient(rng):
-    assert_auto_is_optimal(rng, lambda network: nn.Sequential(nn.AdaptiveAvgPool2d(8), network), Enlarging())
+    class Restoring(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x if x.shape[1:] == SHAPE else functional.avg_pool2d(x[..., :-2, 4:], 2))
+
+    assert_auto_is_optimal(rng, Restoring, Enlarging())
+
+
+def test_bpda_leaves_a_dead_zone(rng):
+    model, layer = linear_model(SHAPE, 2)
+    model = Model.build(Threshold(), [model.members[0].network], SHAPE, b"")
+    x = torch.rand(1, *SHAPE, generator=rng).round() * 0.5
+    y = model.predict(x, rng)
+    chain = [BPDA(), PGD(steps=1, step_size=0.06, random_start=False)]
+    images = run_chain(chain, model, x, y, Threat(knows=("weights",), eps=0.06))
+    helps = (layer.weight[1 - y] > layer.weight[y]).view(x.shape)
+    assert torch.equal(images > x, helps)
 
 
 def test_randomness_that_changes_no_probed_label_is_found(batch):
