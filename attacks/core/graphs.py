@@ -61,15 +61,15 @@ class _Capture:
                 torch.autograd.grad(warm.sum(), self.input)
             self.output_gradient = torch.zeros_like(warm)
             del warm
-            stream.synchronize()
-            self.forward_graph.capture_begin()
-            self.output = forward.run(self.input)
-            self.forward_graph.capture_end()
+            # `torch.cuda.graph` first frees the pools of dead graphs, which the allocator cannot do while capturing,
+            # and ends the capture even if memory runs out. A capture left open would fail every later call.
+            with torch.cuda.graph(self.forward_graph, stream=stream):
+                self.output = forward.run(self.input)
             if differentiable:
-                self.backward_graph.capture_begin(self.forward_graph.pool())
-                # Retained, so that a second backward pass finds the activations intact.
-                (self.gradient,) = torch.autograd.grad(self.output, self.input, self.output_gradient, retain_graph=True)
-                self.backward_graph.capture_end()
+                with torch.cuda.graph(self.backward_graph, self.forward_graph.pool(), stream):
+                    # Retained, so that a second backward pass finds the activations intact.
+                    gradients = torch.autograd.grad(self.output, self.input, self.output_gradient, retain_graph=True)
+                (self.gradient,) = gradients
         torch.cuda.current_stream(example.device).wait_stream(stream)
 
     def replay(self, x: Tensor) -> None:

@@ -74,7 +74,7 @@ def _free_maps(view: View) -> nn.ModuleList:
 
 
 def _free_map(member: Classifier, view: View) -> FreeMap:
-    """The transform's block, and whether it moves or inverts values, show behind any key: the attacker's own will do."""
+    """The transform's block, and whether it moves or inverts values, show behind any key, even a guessed one."""
 
     def stage(x: Tensor, key: Key, rng: torch.Generator) -> Tensor:
         return member.preprocess(x, rng)

@@ -58,3 +58,13 @@ def test_two_backward_passes_after_one_forward_pass(networks):
             for column in (0, 1):
                 (found,) = torch.autograd.grad(logits[:, column].sum(), x, retain_graph=True)
                 assert error(found, gradient(plain, x.detach(), column)) < 1e-2
+
+
+def test_the_memory_of_dead_graphs_is_given_back(networks):
+    reserved = []
+    for _ in range(6):
+        fast = tuned_network(copy.deepcopy(networks[0]), SHAPE, "fast")
+        for _ in range(5):
+            gradient(fast, torch.rand(1024, *SHAPE, device="cuda"))
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] < 1.5 * reserved[1]

@@ -1,7 +1,6 @@
 import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from tests.bench.report.lab import HOSTILE
 
@@ -11,7 +10,7 @@ pytestmark = [pytest.mark.full, pytest.mark.skipif(not CHROMIUM, reason="needs c
 
 @pytest.fixture(scope="module")
 def browser():
-    with sync_playwright() as playwright:
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=CHROMIUM)
 
 

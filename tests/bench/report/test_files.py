@@ -13,28 +13,29 @@ from bench.errors import InputError
 from tests.bench.report.lab import HOSTILE, first, parse
 
 MEASURED = """
-import resource, sys
+import pathlib, re, sys
 from bench.cli import main
 for command in ("report", "export"):
     main([command, "--matrix", "study", "--out", sys.argv[1]], standalone_mode=False)
 assert not {"torch", "matplotlib"} & set(sys.modules)
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, file=sys.stderr)
+if sys.platform == "linux":  # not ru_maxrss, which starts from the peak of the process that spawned this one
+    print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1], file=sys.stderr)
 """
 
 
 def report_and_export(lab):
-    """In a process of its own. Returns its peak memory in kilobytes."""
+    """In a process of its own. Returns its peak memory in kilobytes, on Linux."""
     done = subprocess.run([sys.executable, "-c", MEASURED, lab.workspace.out], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return int(done.stderr)
+    return done.stderr
 
 
 def test_report_and_export_import_no_torch(known):
-    assert report_and_export(known)
+    report_and_export(known)  # the process asserts it
 
 
 @pytest.mark.full
-@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in kilobytes only on Linux")
+@pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
 def test_five_million_outcomes_fit_in_a_gigabyte(lab):
     rng = np.random.default_rng(0)
     for defense in range(25):
@@ -43,7 +44,7 @@ def test_five_million_outcomes_fit_in_a_gigabyte(lab):
             lab.attack(
                 f"net-{defense}", f"pgd-{attack}", (rng.random(10_000) < 0.9).astype(int).tolist(), f"t{attack % 4}"
             )
-    assert report_and_export(lab.close()) < 1_000_000
+    assert int(report_and_export(lab.close())) < 1_000_000
 
 
 def test_names_stay_text_in_html(hostile):
