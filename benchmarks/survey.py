@@ -33,7 +33,7 @@ _STAGES = {
     ("standard", "l2"): "cw cw-20 deepfool art-cw boundary",
     ("standard", "l1"): "ead art-ead",
     ("standard", "l0"): "sigma-zero one-pixel",
-    ("dquant", "channel-l0"): "pixel-flips",
+    ("dquant", "channel-l0"): "pixel-flips random-flips",
     ("ffx-4", "white-box"): "bpda-pgd levels right-key key-sensitivity",
     ("srp", "white-box"): "eot-pgd autoattack-rand",
     ("shf-4", "stolen-weights"): "bubble-search sweep-search pair-search eot-keys substitute key-gradient bypass "

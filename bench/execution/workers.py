@@ -18,6 +18,8 @@ from bench.store.records import Failure, Record
 
 _LOOK_SECONDS = 0.25
 
+_SECONDS_TO_LEAVE = 2
+
 
 class Workers:
     """One process per post. One that dies or stalls fails the cell that it was on, and a new one goes on."""
@@ -76,9 +78,11 @@ class _Worker:
         process, self.process, self.has_failed = self.process, None, False
         if process is None:
             return None
+        self.pipe.close()
+        if self.job is None:
+            process.join(_SECONDS_TO_LEAVE)  # an idle worker leaves by itself, and frees what its libraries hold
         process.kill()
         process.join()
-        self.pipe.close()
         return process.exitcode
 
     def _send(self) -> None:
