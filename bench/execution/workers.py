@@ -17,7 +17,6 @@ from bench.registry import sources
 from bench.store.records import Failure, Record
 
 _LOOK_SECONDS = 0.25
-
 _SECONDS_TO_LEAVE = 2
 
 

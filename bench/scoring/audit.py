@@ -107,6 +107,8 @@ def _attack_doubts(row: Row, robust: Rates, worst: Row) -> Iterator[str]:
                     yield "auto-wins"
                 if other.detail("steps") == 1 and clearly_above(robust, rates):
                     yield "one-step-wins"
+    if row.traits["random"] and "queries" in row.cell.outcomes:
+        yield "noisy-answers"
     if row.entry.eps is None:
         yield "unbounded-failure"
     elif _no_better_than_noise(row, robust, worst):
@@ -132,6 +134,8 @@ def _suite_doubts(suite: Row, robust: Rates) -> Iterator[str]:
     ran = [set(_own_doubts(row)) for row, _ in followed if row.cell.notes["gradients"] and row not in idle]
     if with_key := [found for found in ran if "guessed-key" not in found] or ran:
         yield from set.intersection(*with_key)
+    if suite.traits["random"] and "labels" in suite.detail("grants") and not followed:
+        yield "noisy-answers"
     if followed and clearly_above(followed[-1][1], robust):
         yield "black-box-wins"
     if _no_better_than_noise(suite, robust, suite):

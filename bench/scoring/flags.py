@@ -22,6 +22,7 @@ FLAGS = {
     "non-finite-gradient": Flag("the gradient held NaN or infinity", "try auto, or square"),
     "masked-gradient": Flag("the model's gradient disagrees with its slope", "try auto, or bpda"),
     "single-draw": Flag("a random model was attacked one draw at a time", "try auto, or eot"),
+    "noisy-answers": Flag("queries searched a random model, whose noise misleads them", "try auto under white-box"),
     "guessed-key": Flag("the attack ran behind a guessed key", "try auto, or key-gradient"),
     "key-not-recovered": Flag("no recovered key acts like the true one", "try key-gradient or bypass with more steps"),
     "black-box-wins": Flag(

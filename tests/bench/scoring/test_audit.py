@@ -63,6 +63,14 @@ def test_a_recovered_key_behind_which_the_same_images_stand_raises_no_flag(matri
     assert matrix.add("pgd", right(40), notes=notes, guesses_key=True).flags() == set()
 
 
+@pytest.mark.parametrize("given", [{"family": "black-box", "outcomes": {"queries": [9] * 100}}, {"suite": True}])
+def test_a_number_from_queries_to_a_random_model_is_flagged(tmp_path, given):
+    matrix = Handmade(tmp_path, right(90), random=True).add("attack", right(60), threat="scores", **given)
+    if "suite" in given:
+        matrix.add("attack/square", right(60), threat="scores", family="black-box", stage_of="attack")
+    assert "noisy-answers" in matrix.flags("attack", threat="scores") & matrix.flags(threat="scores")
+
+
 def test_a_worst_case_that_rests_on_a_black_box_attack_is_flagged(matrix):
     assert matrix.add("pgd", right(60)).add("square", right(40), family="black-box").flags() == {"black-box-wins"}
 
