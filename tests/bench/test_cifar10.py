@@ -10,9 +10,9 @@ matrices:
     dataset: cifar10
     recipe: quick
     defenses: [standard, shf-4]
-    threats: {white-box: [pgd-20], stolen-weights: [pgd-20, key-gradient]}
+    threats: {white-box: [pgd-20], stolen-weights: [pgd-20, auto]}
     samples: 250
-    overrides: {quick: {epochs: 1}, key-gradient: {defenses: [shf-4]}}
+    overrides: {quick: {epochs: 1}, auto: {defenses: [shf-4], steps: 20, classes: 2}}
 """
 
 
@@ -25,4 +25,4 @@ def test_a_keyed_model_resists_a_wrong_key_and_falls_to_a_learned_one(cifar10_fo
     assert asr["standard", "white-box", "pgd-20"] > 80
     assert asr["shf-4", "white-box", "pgd-20"] > 80
     assert asr["shf-4", "stolen-weights", "pgd-20"] < 40
-    assert asr["shf-4", "stolen-weights", "key-gradient"] > 70
+    assert asr["shf-4", "stolen-weights", "auto"] > 70

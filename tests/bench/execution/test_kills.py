@@ -36,7 +36,9 @@ def test_a_stopped_run_takes_its_worker_along_and_frees_the_folder(tiny, send, n
     for name in ("attacks", "torch"):  # a user's own files, which no process may mistake for the packages
         tiny.write(f"project/{name}.py", "raise RuntimeError")
     command = [Path(sys.executable).with_name("bench"), *tiny.arguments()]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True, cwd=cwd) as run:
+    # A shell's background job ignores SIGINT and passes that on, which a terminal's command never does.
+    start = {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=cwd, **start) as run:
         try:
             wait_until(lambda: (tiny.folder / "stalled").exists() or run.poll() is not None)
             second = tiny.cli()
