@@ -26,7 +26,7 @@ def sole_writer(workspace: Workspace) -> Iterator[Store]:
         who = holder.read_text() if holder.exists() else "another process"
         raise InputError(f"{workspace.results} is in use by {who}; wait for it, or give another --out") from None
     try:
-        for leftover in workspace.results.glob("*/.*.part"):
+        for leftover in (*workspace.results.glob("*/.*.part"), *workspace.reports.rglob(".*.part")):
             leftover.unlink(missing_ok=True)
         with needing_space(workspace.results):
             holder.write_text(f"process {os.getpid()} on {socket.gethostname()}")

@@ -58,3 +58,11 @@ def test_a_script_without_a_main_guard_is_told_so(tiny):
     tiny.write("script.py", "import bench\nbench.run('study', workers=2)")
     ended = subprocess.run([sys.executable, "script.py"], cwd=tiny.folder, capture_output=True, text=True, timeout=300)
     assert "must call bench.run under `if __name__" in ended.stderr.splitlines()[-1]
+
+
+def test_a_report_that_was_cut_short_leaves_nothing_behind(tiny):
+    assert tiny.cli().exit_code == 0
+    (report,) = tiny.folder.glob("reports/study.html")
+    (leftover := report.with_name(".cut-short.part")).touch()
+    assert tiny.cli().exit_code == 0
+    assert not leftover.exists()
