@@ -60,7 +60,7 @@ def _gaps(row: Row) -> Iterator[str]:
         yield "attack-failed"
     if any(part.status != FAILED and part.n < part.entry.samples for part in parts):
         yield "incomplete"
-    adaptive = row.traits["keyed"] or row.traits["random"] or row.traits["gradient"] != "true"
+    adaptive = row.traits["gradient"] != "true" or any(map(row.traits.get, ("keyed", "random", "masked_logits")))
     if row.is_worst_case and row.entry.eps is not None and adaptive:
         suites = [part for part in parts if part.detail("suite") and part.status == DONE]
         if not any(all(part.detail(name) == row.detail(name) for name in ("grants", "budget")) for part in suites):

@@ -37,7 +37,9 @@ FLAGS = {
     # Why a row is not ranked.
     "incomplete": Flag("some of the planned images or attacks have not been run", "run the matrix again, unfiltered"),
     "attack-failed": Flag("one of the attacks failed", "see its row for the reason"),
-    "needs-auto": Flag("the defense is keyed, random or without true gradients", "add auto to this threat's attacks"),
+    "needs-auto": Flag(
+        "the defense is keyed, random, or hides its gradients or logits", "add auto to this threat's attacks"
+    ),
 }
 # A number that rests on a guessed key says nothing about an attacker who looks for the real one.
 UNRANKING = ("incomplete", "attack-failed", "needs-auto", "guessed-key")

@@ -57,7 +57,9 @@ def test_an_unfinished_attack_unranks_the_row(tmp_path, hits):
     assert not matrix.row()["ranked"] and "incomplete" in matrix.flags()
 
 
-@pytest.mark.parametrize("traits", [{"keyed": True}, {"random": True}, {"gradient": "none"}], ids=str)
+@pytest.mark.parametrize(
+    "traits", [{"keyed": True}, {"random": True}, {"gradient": "none"}, {"masked_logits": True}], ids=str
+)
 def test_an_unusual_defense_is_ranked_only_after_auto_in_that_threat(tmp_path, traits):
     matrix = Handmade(tmp_path, right(80), **traits).add("pgd", right(40))
     matrix.add("auto", right(30), threat="scores", suite=True)
