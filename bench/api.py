@@ -21,8 +21,9 @@ if TYPE_CHECKING:
     from bench.estimate import Forecast
     from bench.execution.executor import Executor
     from bench.models.site import Site
-    from bench.planner import Plan, Selection
+    from bench.planner import Plan
     from bench.registry.study import Study
+    from bench.selection import Selection
 
 DEFAULT_MATRIX = "quick"
 
@@ -103,9 +104,9 @@ class Request:
         from bench.execution.executor import parse_devices
         from bench.execution.slurm import remote_site
         from bench.models.site import Site
-        from bench.planner import Selection
         from bench.registry.catalog import SHIPPED
         from bench.registry.study import open_registry, resolve
+        from bench.selection import Selection
 
         # In a checkout, ./registry.yaml is the shipped file. Checking all its entries would import every plugin.
         own = self.workspace.registry

@@ -12,9 +12,10 @@ from bench.errors import InputError
 from bench.jobs.base import PLUGIN_ERRORS, explain
 from bench.jobs.examine import PROBE_IMAGES
 from bench.models.site import Site
-from bench.planner import Plan, Planner, Selection
+from bench.planner import Plan, Planner
 from bench.registry.study import Study, Subject
 from bench.runner import validate
+from bench.selection import Selection
 from bench.store.database import Store
 from bench.store.records import Entry
 from defenses.core.seeding import seeded

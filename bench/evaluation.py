@@ -25,12 +25,12 @@ from bench.identity import digest
 from bench.models.modules import plain_copy
 from bench.models.site import Site
 from bench.models.spec import PRETRAINED, ModelSpec, NetworkSpec, Normalization, Origin
-from bench.planner import Selection
 from bench.registry.catalog import Attack, Registry, check_order
 from bench.registry.document import Place, table_of
 from bench.registry.plugin import Plugin
 from bench.registry.study import Study, Subject, Trial, open_registry
 from bench.runner import run_study
+from bench.selection import Selection
 from bench.workspace import PathLike, Workspace
 from defenses.core.defense import Defense, Shape
 from defenses.core.seeding import seeded

@@ -1,7 +1,7 @@
 """From a study and what is stored, to the rows that the matrix has and the jobs that are left."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,7 +10,6 @@ from attacks.core.threat import Threat
 from attacks.core.traits import Traits
 from attacks.core.view import Setting
 from bench import judge
-from bench.errors import InputError, unknown
 from bench.identity import describe, digest, source_digest
 from bench.jobs.attack import AttackJob, Task
 from bench.jobs.base import PLUGIN_ERRORS, explain
@@ -21,37 +20,9 @@ from bench.jobs.train import TrainJob
 from bench.models.declared import missed_accuracy
 from bench.models.site import Site
 from bench.registry.study import Study, Subject, Trial
+from bench.selection import Selection
 from bench.store.database import Store
 from bench.store.records import Entry
-
-
-@dataclass(frozen=True)
-class Selection:
-    """The part of a matrix to run now. An empty list selects everything."""
-
-    defenses: Collection[str] = ()
-    threats: Collection[str] = ()
-    attacks: Collection[str] = ()
-
-    def check(self, study: Study) -> None:
-        offered = {
-            "defense": (self.defenses, {name for each in study.subjects for name in (each.name, each.entry)}),
-            "threat": (self.threats, {trial.threat_name for trial in study.trials}),
-            "attack": (self.attacks, {name for trial in study.trials for name in (trial.name, trial.entry)}),
-        }
-        for kind, (asked, known) in offered.items():
-            for name in sorted(set(asked) - known):
-                raise InputError(f"matrix {study.name}: {unknown(kind, name, known)}")
-        if not any(self.includes(subject, trial) for subject in study.subjects for trial in study.trials):
-            raise InputError(f"no cell of matrix {study.name} matches all of these filters")
-
-    def includes(self, subject: Subject, trial: Trial) -> bool:
-        pairs = (
-            (self.defenses, {subject.name, subject.entry}),
-            (self.threats, {trial.threat_name}),
-            (self.attacks, {trial.name, trial.entry}),
-        )
-        return trial.covers(subject) and all(not asked or names & set(asked) for asked, names in pairs)
 
 
 @dataclass

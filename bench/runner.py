@@ -12,9 +12,10 @@ from bench.execution.executor import Executor
 from bench.jobs.base import PLUGIN_ERRORS, Job, explain
 from bench.meanings import meanings_of
 from bench.models.site import Site
-from bench.planner import Plan, Planner, Selection
+from bench.planner import Plan, Planner
 from bench.registry.document import Place
 from bench.registry.study import Study
+from bench.selection import Selection
 from bench.store import records
 from bench.store.database import Store
 from bench.writer import sole_writer
