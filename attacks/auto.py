@@ -12,7 +12,7 @@ from attacks.gradient.ead import EAD
 from attacks.gradient.fab import FAB
 from attacks.gradient.fmn import FMN
 from attacks.gradient.levels import Levels
-from attacks.gradient.pgd import PGD
+from attacks.gradient.pgd import PGD, DeadZonePGD
 from attacks.gradient.sigma_zero import SigmaZero
 from attacks.keys.bypass import Bypass
 from attacks.keys.gradient import KeyGradient
@@ -90,9 +90,12 @@ class Auto(Suite):
     def _with_key(self, recovery: Chain, setting: Setting, threat: Threat) -> dict[str, Chain]:
         unmask = self._unmasking(setting)
         chains = self._with_gradients((*recovery, *unmask), setting, threat)
-        if setting.traits.masked_logits:  # both, since what follows the logits may change labels too
-            unwrapped = self._with_gradients((*recovery, Unwrap(), *unmask), setting, threat)
-            chains |= {f"unwrap+{stage}": chain for stage, chain in unwrapped.items() if stage != "fab-t"}
+        traits = setting.traits
+        # FAB stops just past the boundary that it sees, so that must be the deployed model's own.
+        if not recovery and traits.gradient == "true" and not traits.random and threat.norm in ("linf", "l2"):
+            chains["fab-t"] = (*unmask, FAB(steps=self.steps, classes=self.classes))
+        if traits.masked_logits:  # both, since what follows the logits may change labels too
+            chains |= _prefixed("unwrap", self._with_gradients((*recovery, Unwrap(), *unmask), setting, threat))
         return chains
 
     def _with_gradients(self, before: Chain, setting: Setting, threat: Threat) -> dict[str, Chain]:
@@ -111,31 +114,32 @@ class Auto(Suite):
             chains["levels"] = (*before, Levels(steps=steps))
             # APGD halves its step when the loss stalls, and a stepped loss stalls by chance.
             chains["pgd-margin"] = (*before, PGD(steps=steps, loss="margin"))
+        if traits.dead_zones:
+            chains["dead-zone-pgd"] = (*before, DeadZonePGD(steps=steps, loss="margin"))
         chains["apgd-t"] = (*before, TargetedAPGD(steps=steps, classes=self.classes))
         if setting.classes < 4:
             chains["apgd-margin"] = (*before, APGD(steps=steps, loss="margin"))
-        if traits.gradient == "true":
-            chains["fab-t"] = (*before, FAB(steps=steps, classes=self.classes))
         return chains
 
     def _without_key(self, unmask: Chain, setting: Setting, threat: Threat) -> dict[str, Chain]:
         effort = {"steps": self.recovery_steps, "images": self.recovery_images}
-        chains: dict[str, Chain] = {"guessed-key": (*unmask, self._transferring(threat))}
-        recoveries = {
-            "key-gradient": KeyGradient(**effort),
-            "bypass": Bypass(**effort),
-            "reverse-passport": ReversePassport(**effort),
-            "reverse-generator": ReverseGenerator(**effort),
+        then, key_gradient = (*unmask, self._transferring(threat)), KeyGradient(**effort)
+        return {
+            "guessed-key": then,
+            "key-gradient": (key_gradient, *then),
+            # If that key is the true one, all that works with the key works now.
+            **_prefixed("key-gradient", self._with_key((key_gradient,), setting, threat)),
+            "bypass": (Bypass(**effort), *then),
+            "reverse-passport": (ReversePassport(**effort), *then),
+            "reverse-generator": (ReverseGenerator(**effort), *then),
         }
-        for name, recovery in recoveries.items():
-            chains[name] = (recovery, *unmask, self._transferring(threat))
-            if name == "key-gradient":  # if the key is the true one, all that works with the key works now
-                followers = self._with_key((recovery,), setting, threat)
-                chains |= {f"{name}+{stage}": chain for stage, chain in followers.items() if stage != "fab-t"}
-        return chains
 
     def _transferring(self, threat: Threat) -> PGD | FMN:
         """For a model that only resembles the deployed one. PGD goes on to the ball's edge, which carries over best."""
         if threat.norm in ("l1", "l0"):
             return FMN(steps=self.steps * _MINIMUM_NORM_EFFORT)
         return PGD(steps=max(self.steps // 2, 1))
+
+
+def _prefixed(prefix: str, chains: dict[str, Chain]) -> dict[str, Chain]:
+    return {f"{prefix}+{stage}": chain for stage, chain in chains.items()}

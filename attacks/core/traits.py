@@ -18,6 +18,8 @@ Gradient = Literal["true", "approximate", "none"]
 _DRAWS = 8  # a defense may be random on only some of its calls
 _SATURATED = 80  # exp(-88) is the least that float32 holds in full
 _STEP = 1e-4  # of the finite difference: far below one 8-bit level, far above float32's rounding
+_WAY_OUT = 32 / 255  # of a dead zone
+_MANY_VALUES = 0.01
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,7 @@ class Traits:
     probabilities: bool = False  # its outputs are probabilities where logits belong
     saturated: bool = False  # its logits lie so far apart that a softmax's gradient underflows
     masked_logits: bool = False  # its outputs are not its last layer's, or no gradient leads back from them
+    dead_zones: bool = False  # many values have no gradient where they are and one nearby, as below a threshold
 
 
 def probe(model: Model, x: Tensor) -> Traits:
@@ -51,9 +54,12 @@ def probe(model: Model, x: Tensor) -> Traits:
             if is_out_of_memory(error):
                 raise
             kinds, noisy, tracks_gradients = {"none"}, False, False
+        random = random_inside or any(_differ(draws[0], other) for other in draws[1:])
+        # One draw's dead zones are not another's, and averaging over draws fills them.
+        dead_zones = tracks_gradients and not random and any(_has_dead_zones(each, x) for each in model.members)
     return Traits(
         keyed=any(member.key for member in model.members),
-        random=random_inside or any(_differ(draws[0], other) for other in draws[1:]),
+        random=random,
         undeclared_randomness=any(_differ(draws[0], other) for other in same_rng),
         gradient="none" if "none" in kinds else "approximate" if "approximate" in kinds else "true",
         tracks_gradients=tracks_gradients,
@@ -61,6 +67,7 @@ def probe(model: Model, x: Tensor) -> Traits:
         probabilities=bool((logits >= 0).all() and ((logits.sum(2) - 1).abs() < 1e-4).all()),
         saturated=bool((logits.amax(2) - logits.amin(2)).max() > _SATURATED),
         masked_logits=altered or ("none" in kinds and not all(head_passes_gradient(each, x) for each in model.members)),
+        dead_zones=dead_zones,
     )
 
 
@@ -117,8 +124,7 @@ def _gradient(classifier: Classifier, x: Tensor, backward_draw: int = 0) -> tupl
 
 def _gradient_kind(classifier: Classifier, x: Tensor) -> Gradient:
     """Compare the slope that the gradient promises, along its own sign, with the slope that is there."""
-    with seeded(x.device, "jitter") as rng:  # away from the box's edges and the ties of flat regions
-        x = 0.02 + 0.94 * x + 0.02 * torch.rand(x.shape, generator=rng, device=x.device)
+    x = _jittered(x)
     gradient, labels = _gradient(classifier, x)
     promised = gradient.abs().sum((1, 2, 3))
     if not (promised > 0).any():
@@ -127,3 +133,17 @@ def _gradient_kind(classifier: Classifier, x: Tensor) -> Gradient:
     found = (margin(_run(classifier, x + step), labels) - margin(_run(classifier, x - step), labels)) / (2 * _STEP)
     agrees = (found / promised - 1).abs() < 0.15
     return "true" if agrees.float().mean() >= 0.75 else "approximate"
+
+
+def _has_dead_zones(classifier: Classifier, x: Tensor) -> bool:
+    """Values that are never used, such as those that a crop removes, stay without a gradient wherever they move."""
+    x = _jittered(x)
+    dead = _gradient(classifier, x)[0] == 0
+    up, down = (_gradient(classifier, (x + way * dead).clamp(0.02, 0.98))[0] != 0 for way in (_WAY_OUT, -_WAY_OUT))
+    return bool((dead & (up | down)).float().mean() > _MANY_VALUES)
+
+
+def _jittered(x: Tensor) -> Tensor:
+    """Away from the box's edges and the ties of flat regions."""
+    with seeded(x.device, "jitter") as rng:
+        return 0.02 + 0.94 * x + 0.02 * torch.rand(x.shape, generator=rng, device=x.device)

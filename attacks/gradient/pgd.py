@@ -1,4 +1,4 @@
-"""FGSM and projected gradient descent."""
+"""FGSM, projected gradient descent, and a PGD that crosses dead zones."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -68,7 +68,36 @@ class PGD(Perturb):
                     break
                 result = engine.gradient(current, loss, labels[index])
                 best.offer(index, current, result)
-                current = ball.project(source, current.add(ball.ascent(result.gradient), alpha=step_size))
+                gradient = self._steer(result.gradient, engine, labels[index], source, current, ball)
+                current = ball.project(source, current.add(ball.ascent(gradient), alpha=step_size))
                 keep = best.still_open(index)
                 index, source, current = index[keep], source[keep], current[keep]
         return best.conclude()
+
+    def _steer(
+        self, gradient: Tensor, engine: Engine, labels: Tensor, source: Tensor, current: Tensor, ball: Ball
+    ) -> Tensor:
+        return gradient
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeadZonePGD(PGD):
+    """A value with no gradient, as below a threshold, heads for the edge of the ball at which it has an outward one.
+
+    Moving such a value costs nothing, and this works wherever in the model the dead zone is. A step takes three passes.
+    """
+
+    @property
+    def norms(self) -> tuple[Norm, ...]:
+        return ("linf",)
+
+    def _steer(
+        self, gradient: Tensor, engine: Engine, labels: Tensor, source: Tensor, current: Tensor, ball: Ball
+    ) -> Tensor:
+        engine.view.notes["crossed_dead_zones"] = 1
+        dead, loss = gradient == 0, named_loss(self.loss, self.targeted)
+        above, below = (
+            engine.gradient(torch.where(dead, ball.project(source, source + way), current), loss, labels).gradient
+            for way in (ball.radius, -ball.radius)
+        )
+        return torch.where(dead, above.clamp_min(0) + below.clamp_max(0), gradient)

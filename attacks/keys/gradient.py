@@ -37,8 +37,7 @@ class KeyGradient(Recovery):
         return view.believing([with_state_keys(view.model, state)])
 
     def _recover(self, view: View, member: Classifier, rng: torch.Generator) -> Key:
-        space = member.defense.key_space(view.shape)
-        parts = {name: relaxed for name, part in space.items() if (relaxed := relax(part, rng))}
+        parts = relax(member.defense.key_space(view.shape), rng)
 
         def guess(progress: float) -> Classifier:
             sharpness = _FINAL_SHARPNESS**progress
@@ -56,7 +55,7 @@ def _cannot_relax(defense: Defense, shape: Shape) -> str | None:
     if any(isinstance(part, Permutation) and part.size > LONGEST_BLOCK for part in space.values()):
         return f"relaxes permutations of at most {LONGEST_BLOCK} values"
     with seeded(torch.device("cpu"), "relaxation") as rng:
-        parts = {name: relaxed for name, part in space.items() if (relaxed := relax(part, rng))}
+        parts = relax(space, rng)
         if len(parts) < len(space):
             return "a part of the key is neither a Permutation nor a Mask; bypass attacks such a key"
         x, key = torch.rand(1, *shape), {name: part.soft(1.0) for name, part in parts.items()}

@@ -1,6 +1,7 @@
 """Continuous stand-ins for the parts of a key, and the way back to a real one."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 
 import torch
 from scipy.optimize import linear_sum_assignment
@@ -77,7 +78,12 @@ class SoftCodebook(Relaxation):
         return self.soft(1.0).detach()
 
 
-def relax(part: KeyPart, rng: torch.Generator) -> Relaxation | None:
+def relax(space: Mapping[str, KeyPart], rng: torch.Generator) -> dict[str, Relaxation]:
+    """Those parts of a key that have a relaxation."""
+    return {name: relaxed for name, part in space.items() if (relaxed := _relax_part(part, rng))}
+
+
+def _relax_part(part: KeyPart, rng: torch.Generator) -> Relaxation | None:
     if isinstance(part, Permutation):
         return SoftPermutation((part.size, part.size), rng)
     if isinstance(part, Mask):

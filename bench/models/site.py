@@ -5,10 +5,11 @@ from pathlib import Path
 
 import torch
 
+from attacks.core.traits import probe
 from bench.datasets.base import Dataset, Source
 from bench.errors import InputError
 from bench.files import file_digest, weights_digest
-from bench.identity import code_of, digest
+from bench.identity import code_of, digest, source_digest
 from bench.models.checkpoints import Checkpoint
 from bench.models.key_file import fingerprint, public_secret
 from bench.models.networks import build_network, check_fit, network_code, network_identity
@@ -94,6 +95,7 @@ class Site:
             [code_of(part) for part in (defense, *defense.members())],
             fingerprint(spec.secret) if self.is_keyed(spec) else None,
             self.dataset(spec).digest,
+            source_digest(probe.__module__),  # traits are stored under this address, and decide what `auto` runs
         )
 
     def model(self, spec: ModelSpec, allow_untrained: bool = False) -> Model:

@@ -44,6 +44,7 @@ BUILTIN: dict[str, dict[str, str]] = {
         "unwrap": "attacks.model.unwrap:Unwrap",
         "autoattack": "attacks.autoattack:AutoAttack",
         "cw": "attacks.gradient.carlini_wagner:CarliniWagner",
+        "dead-zone-pgd": "attacks.gradient.pgd:DeadZonePGD",
         "ead": "attacks.gradient.ead:EAD",
         "exhaustive-search": "attacks.keys.exhaustive:ExhaustiveSearch",
         "fab": "attacks.gradient.fab:FAB",

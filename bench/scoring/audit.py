@@ -16,6 +16,7 @@ _FAR_WEAKER = 0.1
 _NOT_CARRIED_OVER = 0.05
 _RECOVERED = 0.9  # of the clean accuracy
 _BETTER_THAN_NOISE = 0.01
+_CALLS_FOR_AUTO = ("keyed", "random", "masked_logits", "dead_zones")
 
 
 def audit(rows: list[Row]) -> None:
@@ -60,7 +61,7 @@ def _gaps(row: Row) -> Iterator[str]:
         yield "attack-failed"
     if any(part.status != FAILED and part.n < part.entry.samples for part in parts):
         yield "incomplete"
-    adaptive = row.traits["gradient"] != "true" or any(map(row.traits.get, ("keyed", "random", "masked_logits")))
+    adaptive = row.traits["gradient"] != "true" or any(map(row.traits.get, _CALLS_FOR_AUTO))
     if row.is_worst_case and row.entry.eps is not None and adaptive:
         suites = [part for part in parts if part.detail("suite") and part.status == DONE]
         if not any(all(part.detail(name) == row.detail(name) for name in ("grants", "budget")) for part in suites):
@@ -74,6 +75,8 @@ def _own_doubts(row: Row) -> Iterator[str]:
         yield "zero-gradient"
     if notes["non_finite_gradients"] > _USELESS_GRADIENTS * notes["gradients"]:
         yield "non-finite-gradient"
+    if row.traits.get("dead_zones") and notes["gradients"] and not (notes["crossed_dead_zones"] or notes["unmasked"]):
+        yield "dead-zones"
     if notes["unconverged"] > max(2, _UNCONVERGED * notes["optimized"]):
         yield "unconverged"
     if row.detail("family") == "gradient" and row.detail("guesses_key") and not notes["recovery_passes"]:

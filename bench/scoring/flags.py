@@ -20,6 +20,7 @@ FLAGS = {
     # Signs of an attack that failed where a better one would not.
     "zero-gradient": Flag("the gradient was zero for some images", "try auto, or bpda with a margin loss"),
     "non-finite-gradient": Flag("the gradient held NaN or infinity", "try auto, or square"),
+    "dead-zones": Flag("many values have no gradient where they are, and one nearby", "try auto in Linf, or bpda"),
     "masked-gradient": Flag("the model's gradient disagrees with its slope", "try auto, or bpda"),
     "single-draw": Flag("a random model was attacked one draw at a time", "try auto, or eot"),
     "noisy-answers": Flag("queries searched a random model, whose noise misleads them", "try auto under white-box"),
@@ -41,5 +42,5 @@ FLAGS = {
         "the defense is keyed, random, or hides its gradients or logits", "add auto to this threat's attacks"
     ),
 }
-# A number that rests on a guessed key says nothing about an attacker who looks for the real one.
-UNRANKING = ("incomplete", "attack-failed", "needs-auto", "guessed-key")
+# A number that rests on a wrong key measures the search for the right one, and a better search would lower it.
+UNRANKING = ("incomplete", "attack-failed", "needs-auto", "guessed-key", "key-not-recovered")

@@ -103,7 +103,7 @@ def test_recovery_does_not_depend_on_the_true_key(train_data):
 
 @pytest.mark.parametrize("part", [Permutation(12), Mask(12), Mask(12, balanced=False)], ids=repr)
 def test_a_sure_relaxation_rounds_to_the_key_that_it_stands_for(part, rng):
-    key, relaxed = draw_key({"part": part}, SECRET)["part"], relax(part, rng)
+    key, relaxed = draw_key({"part": part}, SECRET)["part"], relax({"part": part}, rng)["part"]
     relaxed.logits.data = 20 * (torch.eye(12)[key] if isinstance(part, Permutation) else key.float() - 0.5)
     assert torch.equal(relaxed.hard(), key)
     if isinstance(part, Permutation):
