@@ -11,6 +11,7 @@ from bench.scoring.rows import DONE, FAILED, Row
 
 _BROKEN = 0.02  # at this robust accuracy, how well the attack worked no longer matters
 _USELESS_GRADIENTS = 0.02
+_MANY_IMAGES = 0.02
 _UNCONVERGED = 0.2
 _FAR_WEAKER = 0.1
 _NOT_CARRIED_OVER = 0.05
@@ -77,6 +78,10 @@ def _own_doubts(row: Row) -> Iterator[str]:
         yield "non-finite-gradient"
     if row.traits.get("dead_zones") and notes["gradients"] and not (notes["crossed_dead_zones"] or notes["unmasked"]):
         yield "dead-zones"
+    if notes["fooled_by_square_alone"] > _MANY_IMAGES * row.cell.count:
+        yield "black-box-wins"
+    if notes["art_warnings"] > _MANY_IMAGES * row.cell.count:
+        yield "art-warned"
     if notes["unconverged"] > max(2, _UNCONVERGED * notes["optimized"]):
         yield "unconverged"
     if row.detail("family") == "gradient" and row.detail("guesses_key") and not notes["recovery_passes"]:

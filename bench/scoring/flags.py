@@ -34,6 +34,7 @@ FLAGS = {
     "rises-with-eps": Flag("accuracy is higher here than at a smaller eps", "try auto, or apgd with restarts"),
     "no-better-than-noise": Flag("the attack did no better than uniform noise", "try auto, or square"),
     "unbounded-failure": Flag("an attack with no bound left images correct", "try fmn, behind bpda if need be"),
+    "art-warned": Flag("ART gave up on some images, or met a NaN", "try auto, or square"),
     "unconverged": Flag("the loss was still rising at the last step", "try apgd with more steps"),
     # Why a row is not ranked.
     "incomplete": Flag("some of the planned images or attacks have not been run", "run the matrix again, unfiltered"),

@@ -22,6 +22,8 @@ def test_an_ordinary_result_raises_no_flag(matrix):
         ("zero-gradient", {"notes": {"gradients": 100, "zero_gradients": 30}}),
         ("non-finite-gradient", {"notes": {"gradients": 100, "non_finite_gradients": 30}}),
         ("unconverged", {"notes": {"optimized": 40, "unconverged": 20}}),
+        ("black-box-wins", {"notes": {"fooled_by_square_alone": 5}}),
+        ("art-warned", {"notes": {"art_warnings": 5}}),
         ("guessed-key", {"guesses_key": True}),
         ("key-not-recovered", {"notes": {"recovery_passes": 1, "recovery_checks": 100, "recovery_hits": 30}}),
         ("key-not-recovered", {"notes": {"recovery_passes": 1, "recovery_checks": 100, "recovery_hits": 90}}),
