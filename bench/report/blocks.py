@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from string import ascii_letters
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.report.declaration import OF_THE_MODEL
-from bench.report.scores import Score, in_order
+from bench.report.scores import Score, count_range, in_order
 from bench.scoring.flags import FLAGS
 
 Pixels = NDArray[np.uint8]  # channels, height, width
@@ -23,6 +23,7 @@ MARKERS = ("o", "s", "^", "D", "v", "P")  # as matplotlib names them
 _LETTERS = [letter for letter in ascii_letters if letter not in "iloIO"]  # these would pass for digits
 MARKS = dict(zip(FLAGS, _LETTERS, strict=False))  # each flag's footnote letter
 _ABOUT_THE_WEIGHTS = ("chance-accuracy", "stale-weights")
+_NEED_NO_IMAGES = ("key_bits", "train_seconds")
 
 
 def marks(flags: Iterable[str]) -> str:
@@ -38,13 +39,14 @@ class Cell:
     published: str = ""
     status: str = ""  # failed, n/a or not run
     hint: str = ""
+    n: int = 0  # the test images behind the number
 
     @classmethod
     def of(cls, score: Score | None, metric: str, digits: int = 1) -> "Cell":
         if score is None:
             return cls()
         if not score.done:
-            return cls(score.status, status=score.status, hint=score.reason)
+            return cls("unfinished" if score.unfinished else score.status, status=score.status, hint=score.reason)
         if (value := score.mean(metric)) is None:
             return cls(hint=f"this row has no {metric}")
         form = ".3g" if metric == "median_distance" else ",.0f" if metric == "queries" else f".{digits}f"
@@ -52,7 +54,18 @@ class Cell:
         if metric in OF_THE_MODEL:  # a doubt about an attack is none about these
             flags = tuple(flag for flag in flags if flag in _ABOUT_THE_WEIGHTS)
         text = format(value, form) if math.isfinite(value) else "∞"
-        return cls(text, value, "" if spread is None else format(spread, form), flags, hint=f"n = {score.n:,}")
+        n = score.n if metric not in _NEED_NO_IMAGES else 0
+        return cls(text, value, "" if spread is None else format(spread, form), flags, hint=_n_is([n]), n=n)
+
+
+def _n_is(counts: Iterable[int]) -> str:
+    return f"n = {count_range(known)}" if (known := set(counts) - {0}) else ""
+
+
+def column_counts(rows: Sequence[Sequence[Cell]]) -> list[str]:
+    """Each column's `n = ...`, if a row mixes counts: an attack can then seem to beat the worst case, or to help."""
+    mixed = any(len({cell.n for cell in row} - {0}) > 1 for row in rows)
+    return [_n_is(cell.n for cell in column) if mixed else "" for column in zip(*rows, strict=True)]
 
 
 class Heading(NamedTuple):
@@ -90,6 +103,10 @@ class Grid(Block):
         return [any(cell.published for cell in column) for column in zip(*self.rows, strict=True)]
 
     @property
+    def counts(self) -> list[str]:
+        return column_counts(self.rows)
+
+    @property
     def groups(self) -> list[tuple[str, int]]:
         """The upper headings and their widths, if there are any."""
         groups = [(group, len(list(span))) for group, span in groupby(each.group for each in self.headings)]
@@ -110,6 +127,11 @@ class Series:
     kind: Literal["line", "curve", "dots", "cloud", "bars", "published"]  # a curve is a line without markers
     style: int = 0
     thickness: float = 0.0  # of bars, which are horizontal
+
+    @property
+    def legend_key(self) -> tuple[str, int]:
+        """Two series may share a label and differ in colour."""
+        return self.label, self.style
 
     @property
     def colour(self) -> str:
@@ -169,7 +191,8 @@ class Figure(Block):
 
     @property
     def legend(self) -> list[Series]:
-        return list({series.label: series for chart in self.charts for series in chart.series if series.label}.values())
+        labelled = (series for chart in self.charts for series in chart.series if series.label)
+        return list({series.legend_key: series for series in labelled}.values())
 
     @property
     def flags(self) -> tuple[str, ...]:
@@ -181,12 +204,12 @@ class Figure(Block):
         flagged = [
             f"{series.label} ({marks(flags)})"
             for series in self.legend
-            if series.kind != "bars" and (flags := self._flags_of(series.label))
+            if series.kind != "bars" and (flags := self._flags_of(series))
         ]
         return f"{self.caption} Hollow points are flagged: {', '.join(flagged)}.".strip() if flagged else self.caption
 
-    def _flags_of(self, label: str) -> tuple[str, ...]:
-        own = (series for chart in self.charts for series in chart.series if series.label == label)
+    def _flags_of(self, entry: Series) -> tuple[str, ...]:
+        own = (series for chart in self.charts for series in chart.series if series.legend_key == entry.legend_key)
         return in_order(flag for series in own for flag in series.flags)
 
 

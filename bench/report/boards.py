@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import betainc
 
-from bench.report.blocks import Cell, Grid, Heading
+from bench.report.blocks import Cell, Grid, Heading, column_counts
 from bench.report.methods import threat_in_words
 from bench.report.scores import Arena, Score, Scores, in_order
-from bench.scoring.evidence import Rates, clearly_above, interval
+from bench.scoring.evidence import Rates, clearly_above, gap, interval
 from bench.scoring.rows import WORST_CASE
 from bench.scoring.wording import duration
 
@@ -39,6 +39,14 @@ class Standing:
     def flags(self) -> tuple[str, ...]:
         """Those on any of its numbers."""
         return in_order(flag for score in (self.worst, *self.evidence) for flag in score.flags)
+
+    def so_far(self, suite: str) -> Score | None:
+        """The last stage of a suite that stopped early or failed, if it already beats every finished attack."""
+        stages = [score for score in self.evidence if score.done and score.first.detail("stage_of") == suite]
+        if not stages or self.attacks[suite].done:
+            return None
+        finished = (score for score in self.attacks.values() if score.done)
+        return stages[-1] if all(gap(score.robust, stages[-1].robust) > 0 for score in finished) else None
 
     @property
     def place(self) -> str:
@@ -75,6 +83,12 @@ class Board:
     @property
     def flags(self) -> tuple[str, ...]:
         return in_order(flag for standing in self.standings for flag in standing.flags)
+
+    @property
+    def counts(self) -> list[str]:
+        """For the headings of the worst case and of each attack."""
+        rows = ([each.worst, *map(each.attacks.get, self.attacks)] for each in self.standings)
+        return column_counts([[Cell.of(score, "robust_acc") for score in row] for row in rows])
 
     def grid(self) -> Grid:
         """The board as a plain table, for a paper."""
@@ -140,7 +154,7 @@ def _board(scores: Scores, arena: Arena) -> Board:
         arena=arena,
         description=threat_in_words(worst[0]),
         swept=scores.is_swept(arena.threat),
-        attacks=[name for name in attacks if name not in suites][: max(0, _SIDE_BY_SIDE - len(suites))] + suites,
+        attacks=suites + [name for name in attacks if name not in suites][: max(0, _SIDE_BY_SIDE - len(suites))],
         standings=standings,
     )
 
@@ -189,7 +203,8 @@ def _finding(standing: Standing) -> Finding | None:
     attacks = [score for score in standing.attacks.values() if score.done]
     if not attacks:
         return None
-    strongest = min(attacks, key=lambda score: score.robust.mean())
+    stages = filter(None, map(standing.so_far, standing.attacks))
+    strongest = min([*attacks, *stages], key=lambda score: score.robust.mean())
     for score in sorted(attacks, key=lambda score: score.first.detail("steps") == 1):  # nobody trusts one step anyway
         if set(score.flags) - set(strongest.flags) and clearly_above(score.robust, strongest.robust):
             return Finding(score, strongest)

@@ -2,13 +2,15 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from bench.report.blocks import Axis, Cell, Chart, Figure, Point, Series
 from bench.report.boards import Board
-from bench.report.declaration import METRICS
+from bench.report.declaration import METRICS, Column
 from bench.report.scores import Score, Scores
 from bench.report.tables import Slot, Table
 from bench.scoring.evidence import Rates
@@ -18,8 +20,19 @@ from bench.store.records import ModelRecord
 _QUERY_POINTS = 48
 
 
-def _metric_axis(metric: str, values: list[float]) -> Axis:
-    return Axis.spanning(METRICS[metric], [100] if "%" in METRICS[metric] else values)
+class _Position(NamedTuple):
+    """Where a slot goes in a figure of lines."""
+
+    x: float
+    axis: str
+    held: str  # what else the matrix sweeps, which one line must not mix
+
+
+def _metric_axis(metrics: list[str], values: list[float]) -> Axis:
+    """Clean accuracy stands beside other rates without being named."""
+    labels = dict.fromkeys(METRICS[metric] for metric in metrics if metric != "clean_acc" or len(set(metrics)) == 1)
+    label = " / ".join(labels)
+    return Axis.spanning(label, [100, *values] if "%" in label else values)
 
 
 def _drawable(cell: Cell) -> bool:
@@ -37,33 +50,39 @@ def _omissions(table: Table) -> str:
 
 
 def lines(table: Table) -> Figure:
-    """A chart per column, against the attack's swept parameter or else eps."""
-    columns = dict.fromkeys(slot.column for slot in table.slots)
-    charts = [_line_chart(table, [slot for slot in table.slots if slot.column == column]) for column in columns]
+    """A chart per column, against the attack's swept parameter or else eps; and per point of any further sweep."""
+    panels: dict[tuple[Column, str, str], dict[float, Slot]] = defaultdict(dict)
+    for slot in table.slots:
+        if position := _position(table, slot):
+            panels[slot.column, position.axis, position.held][position.x] = slot
+    charts = [_line_chart(table, *panel, slots) for panel, slots in panels.items()]
     caption = table.caption("None of these") + _omissions(table)
     return Figure(name=table.name, title=table.title, caption=caption, charts=[each for each in charts if each.series])
 
 
-def _position(slot: Slot) -> tuple[str, float] | None:
-    swept = re.search(r"\[(\w+)=(-?[\d.]+(?:e[-+]?\d+)?)\]$", slot.attack)
-    if swept and slot.attack != slot.column.attack:
-        return swept[1], float(swept[2])
-    if slot.arena and slot.arena.eps is not None:
-        return ("ε (in 1/255)", slot.arena.eps * 255) if slot.arena.norm == "linf" else ("ε", slot.arena.eps)
-    return None
+def _position(table: Table, slot: Slot) -> _Position | None:
+    if not (arena := slot.arena):
+        return None
+    point = slot.attack.removeprefix(slot.column.attack)
+    if swept := re.fullmatch(r"\[(\w+)=(-?[\d.]+(?:e[-+]?\d+)?)\]", point):
+        return _Position(float(swept[2]), swept[1], arena.ball if table.scores.is_swept(arena.threat) else "")
+    if arena.eps is None:
+        return None
+    return (
+        _Position(arena.eps * 255, "ε (in 1/255)", point) if arena.norm == "linf" else _Position(arena.eps, "ε", point)
+    )
 
 
-def _line_chart(table: Table, slots: list[Slot]) -> Chart:
-    placed = sorted(((*place, slot) for slot in slots if (place := _position(slot))), key=lambda each: each[1])
-    column, series = slots[0].column, []
+def _line_chart(table: Table, column: Column, axis: str, held: str, slots: dict[float, Slot]) -> Chart:
+    series = []
     for row, label in table.rows.items():
-        cells = [(x, table.cell(row, slot)) for _, x, slot in placed]
+        cells = [(x, table.cell(row, slots[x])) for x in sorted(slots)]
         if points := [Point(x, cell.value or 0, cell.text, cell.flags) for x, cell in cells if _drawable(cell)]:
             series.append(Series(label, points, "line", table.scores.defenses.index(row + column.suffix)))
     return Chart(
-        column.label or column.attack,
-        Axis.spanning(placed[0][0] if placed else "", [x for _, x, _ in placed]),
-        _metric_axis(column.metric, [point.y for each in series for point in each.points]),
+        f"{column.label or column.attack} {held}".strip(),
+        Axis.spanning(axis, slots),
+        _metric_axis([column.metric], [point.y for each in series for point in each.points]),
         series,
     )
 
@@ -81,7 +100,8 @@ def bars(table: Table) -> Figure:
                 published.append(Point(value, y, cell.published))
         series.append(Series(str(slot), points, "bars", style, thickness))
     series += [Series("published", published, "published")] if published else []
-    across = _metric_axis(table.slots[-1].column.metric, [point.x for each in series for point in each.points])
+    metrics = [slot.column.metric for slot in table.slots]
+    across = _metric_axis(metrics, [point.x for each in series for point in each.points])
     down = Axis("", 0.5 - len(table.rows), 0.5, {-index: label for index, label in enumerate(table.rows.values())})
     caption = table.caption("Upright strokes and numbers in brackets")
     chart = Chart("", across, down, series)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from bench.report import charts
 from bench.report.blocks import Figure, Grid, Strip
 from bench.report.boards import Board, boards, overview
-from bench.report.methods import image_counts, methods
+from bench.report.methods import methods
 from bench.report.pictures import Album, correlations
-from bench.report.scores import Scores
+from bench.report.scores import Scores, count_range
 from bench.report.tables import Table, probes, tables
 from bench.scoring.table import Results
 from bench.store.database import Store
@@ -67,12 +67,11 @@ class Content:
     def facts(self) -> list[str]:
         """The run in a line."""
         scores = self.scores
-        done = [score for own in scores.by_defense.values() for score in own if score.done]
         threats = {arena.threat for arena in scores.by_arena}
         counts = {"defense": len(scores.defenses), "threat": len(threats), "seed": len(scores.seeds)}
         return [
             scores.matrix.dataset,
             *(f"{count} {noun}{'' if count == 1 else 's'}" for noun, count in counts.items()),
-            f"{image_counts(done)} test images" if done else "no results yet",
+            f"{count_range(score.n for score in scores.done)} test images" if scores.done else "no results yet",
             scores.matrix.updated[:10],
         ]

@@ -34,13 +34,13 @@ def save_figure(figure: Figure, path: Path) -> None:
     height = 0.7 + 0.16 * figure.charts[0].bars if figure.charts[0].bars else rows * (2.4 if columns < 3 else 2.0)
     width = _WIDTH if columns > 1 or figure.charts[0].bars else 0.7 * _WIDTH
     canvas = Canvas((width, min(_HEIGHT, height + 0.2 * math.ceil(len(legend) / 3))), layout="constrained")
-    handles: dict[str, Any] = {}
+    handles: dict[tuple[str, int], Any] = {}
     for place, chart in enumerate(figure.charts, 1):
         handles |= _draw(canvas.add_subplot(rows, columns, place), chart)
-    if labels := [series.label for series in legend]:
+    if legend:
         canvas.legend(
-            handles=[handles[each] for each in labels],
-            labels=labels,
+            handles=[handles[series.legend_key] for series in legend],
+            labels=[series.label for series in legend],
             loc="outside lower center",
             ncols=3,
             frameon=False,
@@ -48,13 +48,13 @@ def save_figure(figure: Figure, path: Path) -> None:
     _save(canvas, path)
 
 
-def _draw(axes: Axes, chart: Chart) -> dict[str, Any]:
+def _draw(axes: Axes, chart: Chart) -> dict[tuple[str, int], Any]:
     axes.set(title=textwrap.fill(chart.title, 32), xlabel=chart.x.label, ylabel=chart.y.label)
     axes.set_xticks(list(chart.x.ticks), chart.x.ticks.values())
     axes.set_yticks(list(chart.y.ticks), chart.y.ticks.values())
     axes.set(xlim=(chart.x.low, chart.x.high), ylim=(chart.y.low, chart.y.high))
     axes.grid(axis="x" if chart.bars else "y", color="0.9")
-    return {series.label: _draw_series(axes, series) for series in chart.series}
+    return {series.legend_key: _draw_series(axes, series) for series in chart.series}
 
 
 def _draw_series(axes: Axes, series: Series) -> Any:

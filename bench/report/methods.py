@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from bench.report.scores import Score, Scores
+from bench.report.scores import Score, Scores, count_range
 from bench.scoring.wording import ball_name, duration
 from bench.store.records import ModelRecord
 
@@ -92,12 +92,13 @@ def _platform(facts: dict[str, Any]) -> str:
 
 
 def methods(scores: Scores) -> list[str]:
-    """Paragraphs on the models, the attacks, the scoring and the suites' stages."""
-    done = [score for each in scores.by_defense.values() for score in each if score.done]
-    if not done:
+    """Paragraphs on the models, the threats, the scoring, the attacks and the suites' stages."""
+    if not scores.done:
         return []
-    stages = _chains(score for score in done if score.first.is_stage)
-    paragraphs = (_models(scores), _attacks(scores), _scoring(scores, done), stages)
+    run = [score for score in scores.done if not score.first.is_worst_case]
+    attacks = _chains(score for score in run if not score.first.is_stage)
+    stages = _chains(score for score in run if score.first.is_stage)
+    paragraphs = (_models(scores), _threats(run), _scoring(scores), attacks, stages)
     return list(filter(None, map(" ".join, paragraphs)))
 
 
@@ -114,33 +115,42 @@ def _models(scores: Scores) -> Iterator[str]:
     yield f"Models were run on {'; '.join(dict.fromkeys(map(_platform, facts.values())))}."
 
 
-def _attacks(scores: Scores) -> Iterator[str]:
+def _threats(run: list[Score]) -> Iterator[str]:
     threats: dict[str, list[Score]] = defaultdict(list)
-    for by_attack in scores.by_arena.values():
-        for rivals in by_attack.values():
-            for score in rivals.values():
-                if score.done and not score.first.is_worst_case:
-                    threats[score.arena.threat].append(score)
+    for score in run:
+        threats[score.arena.threat].append(score)
     for threat, own in threats.items():
         balls = listing(dict.fromkeys(score.arena.ball for score in own if score.first.detail("makes_images")))
         attacks = listing(dict.fromkeys(score.attack for score in own if not score.first.is_stage))
         described = threat_in_words(own[0]).removeprefix("The")
-        yield f"Under {threat}{f' ({balls})' if balls else ''}, the{described} We ran {attacks}."
-    yield from _chains(score for own in threats.values() for score in own if not score.first.is_stage)
+        ran = f" We ran {attacks}." if attacks else ""
+        yield f"Under {threat}{f' ({balls})' if balls else ''}, the{described}{ran}"
 
 
 def _chains(done: Iterable[Score]) -> Iterator[str]:
-    """Each attack's steps. One that adapts to the defense has a sentence per form."""
-    chains: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    """Each attack's steps. One that adapts to the defense or to the threat has a sentence per form."""
+    attacks: dict[str, dict[str, list[Score]]] = defaultdict(lambda: defaultdict(list))
     for score in done:
-        chains[score.attack, chain_in_words(score)][score.defense] = None
-    names = [attack for attack, _ in chains]
-    for (attack, chain), defenses in chains.items():
-        yield f"Attack {attack}{f' on {listing(defenses)}' if names.count(attack) > 1 else ''} is {chain}."
+        attacks[score.attack][chain_in_words(score)].append(score)
+    for attack, forms in attacks.items():
+        every = [score for own in forms.values() for score in own]
+        for chain, own in forms.items():
+            on = _narrower("on", [score.defense for score in own], [score.defense for score in every])
+            under = _narrower("under", list(map(_where, own)), list(map(_where, every)))
+            yield f"Attack {attack}{on}{under} is {chain}."
 
 
-def _scoring(scores: Scores, done: list[Score]) -> Iterator[str]:
-    yield f"Each number is from the first {image_counts(done)} test images of one fixed shuffle."
+def _where(score: Score) -> str:
+    return f"{score.arena.threat} ({score.arena.ball})"
+
+
+def _narrower(preposition: str, some: list[str], every: list[str]) -> str:
+    return f" {preposition} {listing(dict.fromkeys(some))}" if set(some) != set(every) else ""
+
+
+def _scoring(scores: Scores) -> Iterator[str]:
+    done = scores.done
+    yield f"Each number is from the first {count_range(score.n for score in done)} test images of one fixed shuffle."
     if len(scores.seeds) > 1:
         yield f"We give the mean and the sample standard deviation (±) over seeds {listing(scores.seeds)}."
     else:
@@ -158,8 +168,3 @@ def _scoring(scores: Scores, done: list[Score]) -> Iterator[str]:
 
 def _is_attack(score: Score) -> bool:
     return bool(score.first.detail("makes_images")) and not score.first.is_worst_case
-
-
-def image_counts(done: Iterable[Score]) -> str:
-    counts = sorted({score.n for score in done}) or [0]
-    return f"{counts[0]:,}" if len(counts) == 1 else f"{counts[0]:,} to {counts[-1]:,}"

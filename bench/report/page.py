@@ -22,6 +22,7 @@ from bench.report.templating import environment, to_png, write_text
 from bench.scoring.wording import duration
 
 _HEAD = re.compile(r'<title>(.*?)</title>(?:\s*<meta name="description" content="(.*?)">)?', re.DOTALL)
+_OURS = b'<p class="eyebrow">defense-bench</p>'  # in templates/index.html
 
 
 class _Link(NamedTuple):
@@ -50,6 +51,8 @@ def write_page(content: Content, path: Path) -> Path:
 
 def _write_index(index: Path) -> None:
     """From the files and not the database, since a folder may hold published reports too."""
+    if index.exists() and _OURS not in index.read_bytes():
+        return  # a project's reports/ often holds another tool's index
     links = []
     for path in sorted(set(index.parent.glob("*.html")) - {index}):
         with path.open(encoding="utf-8", errors="replace") as file:

@@ -53,7 +53,7 @@ def latex_text(value: object) -> str:
 
 def markdown_text(value: object) -> str:
     text = re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", " ".join(str(value).split()))
-    return re.sub(r"^(\d*)([-+.)])(?=[- ])", r"\1\\\2", text)  # these would start a list or a rule
+    return re.sub(r"^(\d*)([-+.)])(?![^- ])", r"\1\\\2", text)  # these would start a list or a rule
 
 
 class _Format(NamedTuple):

@@ -96,9 +96,10 @@ class Album:
         fallback = None
         for row, examples in self._attacked(defense):
             for position, source in enumerate(examples["source"]):
-                # A stage attacks only the survivors, so its examples are found by their pixels.
-                same = [index for index, each in enumerate(clean["source"]) if np.array_equal(each, source)]
-                for index in same if row.is_stage else [position][: len(clean["source"]) - position]:
+                for index, each in enumerate(clean["source"]):
+                    # A stage attacks only the survivors, so its examples are found by their pixels.
+                    if not (np.array_equal(each, source) if row.is_stage else index == position):
+                        continue
                     if clean["predictions"][index] == clean["labels"][index] != examples["predictions"][position]:
                         return row, index, examples, position
                     fallback = fallback or (row, index, examples, position)

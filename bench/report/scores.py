@@ -22,6 +22,12 @@ def in_order(flags: Iterable[str]) -> tuple[str, ...]:
     return tuple(filter(set(flags).__contains__, FLAGS))
 
 
+def count_range(counts: Iterable[int]) -> str:
+    """`256`, or `32 to 1,000`."""
+    ordered = sorted(counts)
+    return " to ".join(f"{count:,}" for count in dict.fromkeys((ordered[0], ordered[-1])))
+
+
 class Arena(NamedTuple):
     """A threat at one eps: what one board ranks."""
 
@@ -67,6 +73,12 @@ class Score:
         if len(rows) == len(self.rows):
             return rows[0].reason
         return f"seed {', '.join(str(row.entry.seed) for row in rows)}: {rows[0].reason or self.status}"
+
+    @property
+    def unfinished(self) -> bool:
+        """Whether a suite stopped after some of its stages."""
+        stages = (part for row in self.rows for part in row.parts if part.is_stage)
+        return self.status == NOT_RUN and any(stage.status == DONE for stage in stages)
 
     @cached_property
     def flags(self) -> tuple[str, ...]:
@@ -121,6 +133,12 @@ class Scores:
             rivals[entry.defense].lines.append(line)
         self.defenses = list(self.by_defense)
         self.seeds = list(dict.fromkeys(row.entry.seed for row in results.rows))
+
+    @cached_property
+    def done(self) -> list[Score]:
+        """Threat by threat, then attack by attack."""
+        rivals = (each for by_attack in self.by_arena.values() for each in by_attack.values())
+        return [score for each in rivals for score in each.values() if score.done]
 
     def of(self, row: Row) -> Score:
         entry = row.entry

@@ -9,9 +9,9 @@ from itertools import groupby
 
 from bench.report.blocks import Cell, Grid, Heading
 from bench.report.declaration import METRICS, Column, Declaration
-from bench.report.methods import image_counts, listing
+from bench.report.methods import listing
 from bench.report.published import CITATION, PublishedCell, Source, source_of, thesis_name
-from bench.report.scores import Arena, Score, Scores
+from bench.report.scores import Arena, Score, Scores, count_range
 from bench.scoring.rows import NOT_APPLICABLE
 
 _WIDEST = 8  # attack columns in a table that nobody declared
@@ -25,6 +25,10 @@ _PROBE_METRICS = (
     "owner_acc",
     "tau",
     "tau_attacker",
+)
+_MATCHING_RATES = (
+    " τ is how often the prediction with the owner's key matches the plain one, and τ\N{PRIME} the same with the "
+    "attacker's. With no key τ\N{PRIME} is 100 by construction, and so are both for a model that predicts one class."
 )
 
 
@@ -43,7 +47,7 @@ class Slot:
         return Heading(label, ", ".join(filter(None, (self.column.group, self.point))))
 
     def __str__(self) -> str:
-        return f"{self.heading.label} {self.point}".strip()
+        return ": ".join(filter(None, (self.column.group, f"{self.heading.label} {self.point}".strip())))
 
 
 @dataclass(frozen=True)
@@ -144,9 +148,8 @@ class Table:
         parts = [self.declared.note]
         if done:
             under = f", under {listing(attackers)}" if attackers else ""
-            parts.append(
-                f"On {image_counts(score for *_, score in done)} images of {self.scores.matrix.dataset}{under}."
-            )
+            images = count_range(score.n for *_, score in done)
+            parts.append(f"On {images} images of {self.scores.matrix.dataset}{under}.")
         if self.source and any(self.published(row, slot) is not None for row, slot, _ in cells):
             compared = [(slot, score) for row, slot, score in done if self.published(row, slot) is not None]
             rows = [(row, bool(slot.arena)) for slot, score in compared for row in score.rows]
@@ -216,7 +219,7 @@ def probes(scores: Scores) -> Grid:
     return Grid(
         name="keys-and-weights",
         title="Attacks on keys and weights",
-        caption="Accuracy is what the attacker gets. τ is the owner's matching rate, and τ\N{PRIME} the attacker's.",
+        caption=f"Accuracy is what the attacker gets.{_MATCHING_RATES if 'tau' in metrics else ''}",
         headings=[
             *(Heading(name, numeric=False) for name in ("Defense", "Threat", "Attack")),
             *(Heading(METRICS[name]) for name in metrics),

@@ -48,6 +48,14 @@ def add_pictures(lab, survivors=slice(None), predictions=(0, 0, 1), details=None
     return lab.close(tables={"cloud": {"chart": "correlation"}})
 
 
+def add_mixed_counts(lab):
+    """The worst case is on 20 images, and higher than the attack that ran on 100."""
+    lab.model("net", first(80))
+    lab.attack("net", "cw", first(20, of=20))
+    lab.attack("net", "pgd", first(10))
+    return lab.close()
+
+
 class Lab:
     def __init__(self, folder):
         self.workspace = Workspace.at(folder)

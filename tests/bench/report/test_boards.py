@@ -4,7 +4,7 @@ from scipy.stats import binomtest
 
 from bench.report.boards import beats
 from bench.scoring.flags import FLAGS
-from tests.bench.report.lab import EPS, first, texts
+from tests.bench.report.lab import EPS, add_mixed_counts, first, texts
 
 
 def standings(page, board=0):
@@ -19,20 +19,21 @@ def exact_interval(hits, of=100):
 def test_a_row_shows_the_known_numbers(known):
     rows = standings(known.page())
     worst = f"50.0 {exact_interval(50)}"
-    assert rows["best"] == ["1=", "best", "80.0", worst, "60.0", "50.0", "two", "no flags", "100", "6.0 s"]
+    assert rows["best"] == ["1=", "best", "80.0", worst, "no flags", "60.0", "50.0", "two", "100", "6.0 s"]
 
 
 def test_two_attacks_that_fool_opposite_halves_leave_nothing(known):
-    assert standings(known.page())["halves"][:6] == ["3", "halves", "80.0", f"0.0 {exact_interval(0)}", "40.0", "40.0"]
+    assert standings(known.page())["halves"][3:7] == [f"0.0 {exact_interval(0)}", "no flags", "40.0", "40.0"]
 
 
 def test_rows_without_a_sound_number_come_last_and_say_why(known):
     rows = standings(known.page())
     assert list(rows) == ["best", "close", "halves", "crashed", "waiting", "exempt"]
+    assert rows["halves"][0] == "3"
     assert rows["crashed"][0] == "\N{EN DASH}"
-    assert rows["crashed"][5:8] == ["failed", "one", "unranked attack-failed"]
-    assert rows["waiting"][2:6] == ["not run"] * 4
-    assert rows["exempt"][2:6] == ["n/a"] * 4
+    assert rows["crashed"][4:8] == ["unranked attack-failed", "70.0", "failed", "one"]
+    assert rows["waiting"][2:7] == ["not run"] * 5
+    assert rows["exempt"][2:7] == ["n/a"] * 5
 
 
 def test_a_row_opens_to_reasons_parameters_and_ties(known):
@@ -70,7 +71,7 @@ def test_one_failed_seed_leaves_no_mean(lab):
         lab.model("net", first(80), seed)
         lab.attack("net", "pgd", hits, seed=seed)
     page = lab.close().page()
-    assert standings(page)["net"][3:5] == ["failed", "failed"]
+    assert standings(page)["net"][3:6] == ["failed"] * 3
     assert "seed 1: it <i>crashed</i>" in page.all("tr", "more")[0].text
 
 
@@ -81,7 +82,7 @@ def test_each_ball_has_a_board_and_an_unbounded_one_ranks_nothing(lab):
     lab.attack("net", "cw", first(0), "free", eps=None, outcomes={"distance": [0.25] * 60 + [2.0] * 40})
     page = lab.close().page()
     assert [each.text for each in page.all("span", "ball")] == ["Linf 8/255", "Linf 0.031", "L2, unbounded"]
-    assert standings(page, 2)["net"][0:5:4] == ["\N{EN DASH}", "0.0 median 0.25"]
+    assert standings(page, 2)["net"][0:6:5] == ["\N{EN DASH}", "0.0 median 0.25"]
     assert texts(lab.content().overview) == {"net": ["100.0", "50.0", "60.0"]}
 
 
@@ -99,3 +100,25 @@ def test_stages_keep_each_defenses_own_order(lab):
             "auto",
             *orders[standing.worst.defense],
         ]
+
+
+def test_headings_give_n_where_a_row_mixes_counts(known, lab):
+    page = add_mixed_counts(lab).page()
+    board, overview = (table.all("thead")[0].all("tr")[-1].cells for table in page.all("div", "scroll")[0:3:2])
+    assert board[2:7] == ["Clean n = 20", "Worst case n = 20", "Audit", "cw n = 20", "pgd n = 100"]
+    assert overview == ["Defense", "Clean n = 100", "Linf 8/255 n = 20"]
+    assert not [each for head in known.page().all("thead") for each in head.all("small")]
+
+
+@pytest.mark.parametrize(
+    ("left", "cell", "overturned"), [(4, "unfinished 4.0 so far", True), (88, "unfinished", False)]
+)
+def test_an_unfinished_suite_shows_a_stage_that_beats_the_finished_attacks(lab, left, cell, overturned):
+    lab.model("net", first(90), keyed=True)
+    lab.attack("net", "pgd", first(85), "stolen-weights")
+    lab.attack("net", "auto/key", first(left), "stolen-weights", stage_of="auto", guesses_key=False)
+    lab.attack("net", "auto/square", "not run", "stolen-weights", stage_of="auto")
+    lab.attack("net", "auto", "not run", "stolen-weights", suite=True)
+    page = lab.close().page()
+    assert standings(page)["net"][5] == cell
+    assert [pair.cells[0] for pair in page.all("p", "pair")] == ["pgd", "auto/key"] * overturned

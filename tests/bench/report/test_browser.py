@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.bench.report.lab import HOSTILE
+from tests.bench.report.lab import HOSTILE, first
 
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
 pytestmark = [pytest.mark.full, pytest.mark.skipif(not CHROMIUM, reason="needs chromium")]
@@ -78,6 +78,17 @@ def test_hostile_names_run_nothing_and_can_be_filtered(visit, hostile):
     page.get_by_label("Threat", exact=True).select_option(HOSTILE[0])
     page.get_by_label("Search").fill("=1+1")
     assert names(page) == ["=1+1", "=1+1"]
+
+
+def test_the_verdict_and_auto_are_on_the_screen_beside_many_attacks(visit, lab):
+    lab.model("a-defense", first(80))
+    for number in range(8):
+        lab.attack("a-defense", f"a_long_attack_name_{number}", first(50))
+    lab.attack("a-defense", "auto", first(1), suite=True)
+    board = visit(lab.close()).locator(".board")
+    for name in ("Audit", "auto"):
+        box = board.get_by_role("button", name=name).bounding_box()
+        assert box["x"] + box["width"] < board.bounding_box()["width"]
 
 
 @pytest.mark.parametrize("width", [360, 1280])

@@ -48,6 +48,36 @@ def test_a_swept_parameter_is_the_x_axis(thesis):
     assert (chart.x.label, points(chart.series[0])) == ("rate", [(0.2, 96), (0.4, 48), (0.8, 24)])
 
 
+@pytest.mark.parametrize(
+    ("parameter", "wanted"),
+    [
+        ("steps={}", {"pgd Linf 8/255": [(1, 70), (2, 60)], "pgd Linf 16/255": [(1, 35), (2, 30)]}),
+        ("loss=l{}", {"pgd [loss=l1]": [(8, 70), (16, 35)], "pgd [loss=l2]": [(8, 60), (16, 30)]}),
+    ],
+)
+def test_a_line_never_mixes_two_sweeps(lab, parameter, wanted):
+    lab.model("net", first(80))
+    for times in (1, 2):
+        for value in (1, 2):
+            lab.attack("net", f"pgd[{parameter.format(value)}]", first((80 - 10 * value) // times), eps=times * EPS)
+    lab.close(tables={"t": {"chart": "lines", "columns": [{"threat": "white-box", "attack": "pgd"}]}})
+    assert {chart.title: points(chart.series[0]) for chart in figure(lab, "t").charts} == wanted
+
+
+def test_every_bar_is_in_the_legend_and_on_the_axis(lab):
+    lab.model("net", first(80), key_bits=203.0)
+    lab.attack("net", "pgd", first(20))
+    columns = [
+        {"metric": "key_bits"},
+        {"attack": "pgd", "group": "G"},
+        *({"attack": "pgd", "metric": m} for m in ("acc", "asr")),
+    ]
+    bars = figure(lab.close(tables={"t": {"chart": "bars", "threat": "white-box", "columns": columns}}), "t")
+    assert [series.label for series in bars.legend] == ["Key space (bits)", "G: pgd", "pgd", "pgd"]
+    axis = bars.charts[0].x
+    assert axis.high >= 203 and axis.label == "Key space (bits) / Accuracy (%) / Attack success rate (%)"
+
+
 def test_bars_carry_ours_and_the_published_values(thesis):
     clean, attacked, published = figure(thesis, "figure-4.5").charts[0].series
     assert (clean.points[0].x, attacked.points[0].x) == (84, 46)

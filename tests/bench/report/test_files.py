@@ -73,6 +73,14 @@ def test_every_matrix_gets_its_own_file_in_reports_and_a_link(lab):
     assert {link.all("h3")[0].text for link in links} == set(names)
 
 
+def test_another_tools_index_is_kept(lab):
+    index = lab.workspace.reports / "index.html"
+    index.parent.mkdir()
+    index.write_text("<title>Coverage</title>")
+    assert lab.close().write().exists()
+    assert index.read_text() == "<title>Coverage</title>"
+
+
 def test_a_matrix_that_has_not_run_says_so(lab):
     lab.model("net", first(80))
     lab.attack("net", "pgd", "not run")

@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 
 from bench.cli import main
 from bench.report.paper import latex_text, markdown_text
-from tests.bench.report.lab import HOSTILE, add_pictures, parse
+from tests.bench.report.lab import EPS, HOSTILE, add_mixed_counts, add_pictures, first, parse
 
 needs_latex = pytest.mark.skipif(
     not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="needs pdflatex and pdftotext"
@@ -30,7 +30,9 @@ def compiled(path):
     return " ".join(text.split())
 
 
-@pytest.mark.parametrize("name", [*HOSTILE, "- item", "1. item", "# title", "![a](b)", "&amp;", "`a`", "~~a~~", "---"])
+@pytest.mark.parametrize(
+    "name", [*HOSTILE, "- item", "1. item", "1.", "+", "# title", "![a](b)", "&amp;", "`a`", "~~a~~", "---"]
+)
 def test_markdown_keeps_a_name_as_text(name):
     assert [(each.text, len(each.children)) for each in rendered(markdown_text(name)).all("p")] == [(name, 1)]
 
@@ -41,6 +43,26 @@ def test_markdown_has_the_known_numbers_and_the_methods(known):
     assert page.all("tr")[1].cells == best
     for fact in ("50,000 images, Recipe(epochs=200, lr=0.2)", "one is PGD(steps=7, step_size=2/255)", "first 100 test"):
         assert fact in page.text
+
+
+def test_the_methods_say_where_each_form_of_an_attack_ran(lab):
+    for defense in ("one", "two"):
+        lab.model(defense, first(80))
+        for times in (1, 2):
+            lab.attack(defense, "pgd", first(9), eps=times * EPS, chain=[{"use": "PGD", "step_size": times * EPS / 4}])
+            lab.attack(defense, "eot", first(9), eps=times * EPS, chain=[{"use": defense}])
+    text = " ".join(lab.close().content().methods)
+    assert "pgd under white-box (Linf 8/255) is PGD(step_size=2/255)." in text
+    assert "pgd under white-box (Linf 16/255) is PGD(step_size=4/255)." in text
+    assert "Attack eot on one is one. Attack eot on two is two." in text
+
+
+@pytest.mark.full
+@needs_latex
+def test_a_papers_headings_give_n_where_a_row_mixes_counts(lab):
+    headings = rendered(add_mixed_counts(lab).write("markdown").read_text(encoding="utf-8")).all("tr")[0].cells
+    assert headings[3:5] == ["Robust accuracy: cw (n = 20)", "Robust accuracy: pgd (n = 100)"]
+    assert "n = 20 n = 20 n = 100 n = 20" in compiled(lab.write("latex"))
 
 
 @pytest.mark.full
