@@ -1,7 +1,7 @@
 """The contract of an attack, tested through the judge on a small trained model."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import torch
@@ -29,6 +29,7 @@ class AttackContract:
     preparation: Preparation
     x: Tensor
     y: Tensor
+    results: dict[Threat, Tensor] = field(default_factory=dict)  # the valid images of each threat
 
     def findings(self) -> Iterator[Finding]:
         step = self.chain[-1]
@@ -36,7 +37,6 @@ class AttackContract:
             yield (finding := attempt("prepare steps", self.prepared_models))
             if finding.verdict == "FAIL" or not isinstance(step, Perturb):
                 return
-        self.results: dict[Threat, Tensor] = {}
         for threat in self.threats:
             yield attempt(f"valid images in {threat.norm}", partial(self.valid_images, step, threat))
         if self.threats[0] in self.results:

@@ -17,7 +17,7 @@ from bench.authoring.findings import Finding
 from bench.datasets.arrays import from_arrays
 from bench.datasets.base import Dataset
 from bench.errors import InputError, unknown
-from bench.jobs.base import explain
+from bench.jobs.base import PLUGIN_ERRORS, explain
 from bench.jobs.preparation import Preparation
 from bench.models.key_file import public_secret
 from bench.models.networks import build_network
@@ -81,7 +81,7 @@ class Check:
             except ValueError as error:
                 refusals.append(str(error))
                 yield title, [Finding("note", "it refuses them", str(error))]
-            except Exception as error:
+            except PLUGIN_ERRORS as error:
                 yield title, [Finding("FAIL", "building the model", explain(error))]
             else:
                 x, y = dataset.test.take(0, IMAGES, self.device)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from bench.jobs.base import explain
+from bench.jobs.base import PLUGIN_ERRORS, explain
 
 
 class Finding(NamedTuple):
@@ -31,6 +31,6 @@ def attempt(topic: str, test: Callable[[], str | None]) -> Finding:
         note = test()
     except BrokenContractError as error:
         return Finding("FAIL", topic, str(error))
-    except Exception as error:
+    except PLUGIN_ERRORS as error:
         return Finding("FAIL", topic, explain(error))
     return Finding("note" if note and not isinstance(note, Fine) else "ok", topic, note or "")

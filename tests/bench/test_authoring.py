@@ -155,6 +155,7 @@ BROKEN_DEFENSES = {
     "torch.float64": TRANSFORM + "return x.double()",
     "returned NoneType": TRANSFORM + "x + 1",
     "ZeroDivisionError: division by zero (mine.py, line 9)": TRANSFORM + "return 1 / 0",
+    "SystemExit": TRANSFORM + "raise SystemExit(0)",
     "edits x in place": TRANSFORM + "return x.mul_(0.5)",
     "same rng differ": TRANSFORM + "return x * torch.rand_like(x)",
     "others in its batch": TRANSFORM + "return (x + x.mean()) / 2",
