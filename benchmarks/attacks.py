@@ -10,7 +10,7 @@ from benchmarks.peers import PEERS
 from benchmarks.rig import Cases, Rig, Row, versus
 from benchmarks.sizes import Sizes
 
-COLUMNS = ["eps", "n", "seconds", "our_seconds", "ratio", "measure", "strength", "our_strength", "as_strong"]
+COLUMNS = ["eps", "n", "seconds", "our_seconds", "ratio", "measure", "strength", "our_strength", "as_strong", "invalid"]
 _POINTS_ALLOWED = 0.5  # of robust accuracy above a peer's
 _DISTANCE_ALLOWED = 1.02  # times a peer's median
 

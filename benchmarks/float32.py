@@ -1,7 +1,7 @@
 """Hiding the hardware's bfloat16. `python -m benchmarks.float32` is the `bench` command without it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 
@@ -14,8 +14,10 @@ def without_bfloat16() -> Iterator[None]:
         yield
 
 
+if __name__ in ("__main__", "__mp_main__"):  # the second is its name in a worker, which does the computing
+    _for_good = ExitStack()
+    _for_good.enter_context(without_bfloat16())
 if __name__ == "__main__":
     from bench.cli import main
 
-    with without_bfloat16():
-        main()
+    main()

@@ -27,6 +27,7 @@ from defenses.core.model import Classifier
 
 COLUMNS = ["n", "status", "seconds", "attack_seconds", "images_per_second", "passes_per_second", "trained_per_second"]
 _MATRIX, _USUAL_ATTACK = "survey", "pgd-20"
+_EPOCHS = 2
 _COMMAND_SECONDS = 60  # the cap on a command, or on any case that must start Python first
 # The attacks that do not apply to an undefended model in `white-box`, by a defense and a threat that suit them.
 _STAGES = {
@@ -93,7 +94,9 @@ class _Ground:
         matrix = {"defenses": [defense], "threats": {threat: [attack]}, "samples": count}
         registry = self.rig.registry(
             datasets={_MATRIX: {"use": "npz", "path": str(self.images), "classes": len(self.rig.data.classes)}},
-            recipes={_MATRIX: {"network": self.rig.sizes.survey_network, "epochs": 2, "lr": 0.02, "batch_size": 32}},
+            recipes={
+                _MATRIX: {"network": self.rig.sizes.survey_network, "epochs": _EPOCHS, "lr": 0.02, "batch_size": 32}
+            },
             matrices={_MATRIX: matrix | {"dataset": _MATRIX, "recipe": _MATRIX}},
         )
         return Workspace.at(registry.parent, registry.parent, registry)
@@ -138,7 +141,7 @@ class _Ground:
                 raise RuntimeError("; ".join(cells["reason"].dropna()))
             row["attack_seconds"] = cells["seconds"].max()
             if trains:
-                row["trained_per_second"] = 2 * self.counts["train"] / cells["train_seconds"].max()
+                row["trained_per_second"] = _EPOCHS * self.counts["train"] / cells["train_seconds"].max()
         return row
 
     def command(self, way: str, count: int, name: str) -> Row:
