@@ -40,7 +40,7 @@ FLAGS = {
     "incomplete": Flag("some of the planned images or attacks have not been run", "run the matrix again, unfiltered"),
     "attack-failed": Flag("one of the attacks failed", "see its row for the reason"),
     "needs-auto": Flag(
-        "the defense is keyed, random, or hides its gradients or logits", "add auto to this threat's attacks"
+        "the defense is keyed, random, or hides its gradients or logits", "run auto to its end in this threat"
     ),
 }
 # A number that rests on a wrong key measures the search for the right one, and a better search would lower it.

@@ -51,8 +51,10 @@ class Row:
         return [(part, part.robust) for part in self.parts if part.robust is not None]
 
     def strongest_part(self) -> "Row | None":
-        whole = [(part, robust) for part, robust in self.rivals() if not part.is_stage]
-        return min(whole, key=lambda pair: pair[1][: self.n].mean())[0] if whole else None
+        """A suite speaks for its stages, unless it has no result yet."""
+        spoken_for = {stage for part, _ in self.rivals() for stage in part.parts}
+        whole = [(part, robust) for part, robust in self.rivals() if part not in spoken_for]
+        return min(whole, key=lambda pair: pair[1][: self.n].mean())[0] if whole and self.is_worst_case else None
 
 
 def read_rows(store: Store, matrix: StoredMatrix) -> list[Row]:

@@ -72,3 +72,9 @@ def test_an_unbounded_threat_has_a_median_distance_and_no_rank(tmp_path):
     matrix.add("cw", [0, 0, 0, 1], eps=None, outcomes={"distance": [0.0, 1.0, 3.0, None]})
     assert matrix.row("cw", eps=None)["median_distance"] == 3
     assert not matrix.row(eps=None)["ranked"]
+
+
+@pytest.mark.parametrize(("total", "strongest"), [(None, "auto/first"), (right(10), "auto")])
+def test_the_strongest_attack_is_a_stage_only_while_its_suite_is_unfinished(tmp_path, total, strongest):
+    matrix = Handmade(tmp_path, right(90)).add("pgd", right(50)).add("auto/first", right(10), stage_of="auto")
+    assert matrix.add("auto", total, suite=True).row()["strongest"] == strongest
