@@ -29,8 +29,23 @@ class _Neighbours:
         spec = PathFinder.find_spec(name, self.folders) if path is None else None
         if spec is None:
             return None
+        _refuse_namesakes(name, self.folders)
         self.found.add(name)
         return sources.pinned(spec)
+
+    def add(self, folder: str) -> None:
+        for name in self.found:
+            _refuse_namesakes(name, [folder, *self.folders])
+        self.folders.insert(0, folder)
+
+
+def _refuse_namesakes(name: str, folders: Sequence[str]) -> None:
+    """Python keeps one module a name, so one plugin would run the other's code, filed under its own."""
+    holders = [folder for folder in folders if PathFinder.find_spec(name, [folder])]
+    if len(holders) > 1:
+        raise ImportError(
+            f"{holders[0]} and {holders[1]} both hold `{name}`; rename one, or write `from . import {name}` in each"
+        )
 
 
 def _is_users(name: str) -> bool:
@@ -80,10 +95,10 @@ def _import_file(path: Path) -> ModuleType:
     folder = str(path.parent)
     package = _PRIVATE + hashlib.sha256(folder.encode()).hexdigest()[:12]
     if package not in sys.modules:
+        _neighbours.add(folder)
         spec = ModuleSpec(package, None, is_package=True)
         spec.submodule_search_locations = [folder]
         sys.modules[package] = module_from_spec(spec)
-        _neighbours.folders.insert(0, folder)
     if _neighbours not in sys.meta_path:
         sys.meta_path.append(_neighbours)
         sys.meta_path.insert(0, _submodules)
