@@ -56,7 +56,7 @@ class _Run:
 
     def finish(self) -> Plan:
         plan = self.planner.plan()
-        for spec in dict.fromkeys(job.spec for job in (*plan.train, *plan.examine)):
+        for spec in dict.fromkeys(job.spec for job in (*plan.train, *plan.examine, *plan.attack)):
             with _blaming(spec.defense.entry.place):
                 self.planner.site.check_networks(spec)
         self.announce(plan)

@@ -2,7 +2,7 @@
 
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,12 +35,17 @@ class _Placeholder:
         pass
 
 
-def load_weights(module: nn.Module, path: Path, entry: str | None = None) -> None:
-    """Fill `module` from a safetensors or `torch.save` file. `entry` is the dotted place of the weights within it."""
+def load_weights(module: nn.Module, path: Path, entry: str | None = None, any_shape: Iterable[str] = ()) -> None:
+    """Fill `module` from a safetensors or `torch.save` file.
+
+    `entry` is the dotted place of the weights within it. The buffers named in `any_shape` take the file's shape.
+    """
     try:
         expected = module.state_dict()
         entries = dict(_entries(_read(path)))
         weights = _choose(entries, expected) if entry is None else _under(entries, entry)
+        for name in weights.keys() & any_shape:
+            expected[name] = module.get_buffer(name).resize_(weights[name].shape)
         module.load_state_dict(_matched(weights, expected), strict=True)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

@@ -18,6 +18,7 @@ from bench.models.spec import PRETRAINED, TIMM, NetworkSpec, Normalization
 from defenses.core.architectures import ARCHITECTURES
 from defenses.core.defense import Defense
 from defenses.core.network import Network
+from defenses.core.seeding import seeded
 
 _NONE = Normalization((0.0,), (1.0,))
 _LIBRARIES = ("timm", "torch", "torchvision")  # known by version: reading their source takes many seconds
@@ -66,8 +67,10 @@ def build_network(
     if len(chosen.mean) not in (1, dataset.shape[0]):
         raise spec.place.error(f"normalize has {len(chosen.mean)} channels, and the images have {dataset.shape[0]}")
     network = defense.adapt(Network(body, chosen.mean, chosen.std), dataset.shape)
-    if isinstance(checkpoint, Path):
-        load_weights(network if spec.normalize == "stored" else network.body, checkpoint, entry)
+    if isinstance(checkpoint, Path) and spec.normalize == "stored":
+        load_weights(network, checkpoint, entry, any_shape=("mean", "std"))  # one value, or one per channel
+    elif isinstance(checkpoint, Path):
+        load_weights(network.body, checkpoint, entry)
     return network.float().cpu().freeze()
 
 
@@ -83,6 +86,19 @@ def check_fit(network: Network, spec: NetworkSpec, dataset: Dataset) -> None:
         found = " x ".join(map(str, logits.shape[1:])) or "1"
         classes = len(dataset.classes)
         raise spec.place.error(f"{spec.network} has {found} outputs, and the data set has {classes} classes")
+
+
+def check_unshared(spec: NetworkSpec, dataset: Dataset) -> None:
+    """Training a substitute, or loading an ensemble's next member, must not change the model that is judged."""
+    if spec.network in ARCHITECTURES or spec.network.startswith(TIMM):
+        return
+    with seeded(torch.device("cpu"), "check"):
+        first, second = (set(_users_body(spec, dataset).parameters()) for _ in range(2))
+    if first & second:
+        raise spec.place.error(
+            f"{spec.network} returns the same weights at every call; "
+            "build the module inside the function, or return copy.deepcopy(module)"
+        )
 
 
 def _users_body(spec: NetworkSpec, dataset: Dataset) -> nn.Module:

@@ -257,3 +257,21 @@ def test_arts_decision_attacks_run_in_float32_and_repeat(given, attack):
     assert 0 < given.rows().loc["art", "median_distance"] < np.inf
     given.run("again")
     given.assert_same("again")
+
+
+def test_a_network_that_hands_out_the_same_weights_twice_is_refused(given):
+    """A substitute would be trained in the very module that the judge runs."""
+    given.write("nets.py", NETS + "MODEL = make()\nshared = lambda: nn.Sequential(MODEL)\n")
+    given.defend("standard", network="./nets.py:shared", checkpoint="pretrained")
+    assert_refused(given, "returns the same weights at every call")
+
+
+@pytest.mark.parametrize("normalize", ["dataset", "none"])
+@pytest.mark.parametrize("network", ["./nets.py:make", "small"])
+def test_a_checkpoint_that_bench_wrote_brings_its_normalisation(tiny, network, normalize):
+    tiny.defend("standard", network=network, normalize=normalize)
+    tiny.plan(samples=10, overrides={"tiny": {"epochs": 1}})
+    trained = tiny.run()
+    (path,) = tiny.workspace().checkpoints.glob("*.safetensors")
+    tiny.defend("standard", network=network, checkpoint=str(path), normalize="stored")
+    assert tiny.run().equals(trained)
