@@ -132,9 +132,10 @@ class _Run:
             return replace(empty, outcomes=before)
 
         prepared = self.preparation.prepare(model, chain, grants_used(chain, self.setting, task.threat), batch)
-        # Preparing is charged to the first chunk.
-        view = replace(prepared.view, batch=batch, notes=Counter(None if start else prepared.view.notes))
-        empty = replace(empty, seconds=0.0 if start else self._charge(task, prepared.seconds))
+        # The time and the notes of preparing go to the first chunk that has an image to attack.
+        is_first = not (any(_strength(self.earlier[task.previous])[:start]) if task.previous else start)
+        view = replace(prepared.view, batch=batch, notes=Counter(prepared.view.notes if is_first else None))
+        empty = replace(empty, seconds=self._charge(task, prepared.seconds) if is_first else 0.0)
         if not isinstance(last, Perturb):
             return self._probe(view, judge, x, y, empty)
         with self.preparation.lending(view):

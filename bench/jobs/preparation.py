@@ -111,6 +111,5 @@ def _condition(view: View) -> tuple[list[bool], list[int]]:
     """The modes of the attacker's networks, and how often each of their tensors has been changed in place."""
     networks = dict.fromkeys(member.network for model in view.models for member in model.members)
     tensors = [tensor for network in networks for tensor in (*network.parameters(), *network.buffers())]
-    return [module.training for network in networks for module in network.modules()], [
-        each._version for each in tensors
-    ]
+    modes = [module.training for network in networks for module in network.modules()]
+    return modes, [each._version for each in tensors]

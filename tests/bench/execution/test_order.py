@@ -101,3 +101,29 @@ def test_suites_that_share_a_stage_agree_in_either_order(tiny, backwards):
     backwards()
     tiny.run("backwards")
     tiny.assert_same("backwards")
+
+
+def test_a_stage_keeps_what_its_prepare_steps_noted_when_its_first_chunk_has_no_survivor(tiny):
+    tiny.plugins(
+        """
+        class Notes(Prepare):
+            def apply(self, view, state):
+                view.notes["noted"] += 1
+                return view
+
+        class FirstChunk(PGD):
+            def perturb(self, view, x, y, ball, rng):
+                if (HERE / "spent").exists():
+                    return x
+                (HERE / "spent").touch()
+                return super().perturb(view, x, y, ball, rng)
+
+        class Stages(Suite):
+            def chains(self, setting, threat):
+                return {"first": (FirstChunk(steps=5),), "second": (Notes(), PGD(steps=1))}
+        """
+    )
+    tiny.attack("Stages")
+    tiny.plan(eps=0.5)
+    tiny.run(attack="Stages", samples=20), tiny.run(attack="Stages")
+    assert [start for (_, start), (*_, notes, _) in tiny.stored().items() if "noted" in notes] == [10]
