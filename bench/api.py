@@ -17,6 +17,7 @@ from bench.workspace import PathLike, Workspace
 
 if TYPE_CHECKING:
     import pandas as pd
+    import torch
 
     from bench.estimate import Forecast
     from bench.execution.executor import Executor
@@ -65,7 +66,7 @@ class Request:
     attack: str | Iterable[str] = ()
     samples: int | None = None
     settings: Mapping[str, object] = field(default_factory=dict)  # {"pgd-50.steps": 10}
-    device: str | None = None
+    device: str | torch.device | None = None
     workers: int | None = None
     time_limit: float | None = None
     keep_stale: bool = False
@@ -113,7 +114,7 @@ class Request:
         study = resolve(
             open_registry(None if own and own.resolve() == SHIPPED.resolve() else own),
             self.matrix,
-            self.samples,
+            self.samples and int(self.samples),  # SQLite would store a NumPy integer as a blob
             self.settings,
         )
         filters = (self.defense, self.threat, self.attack)

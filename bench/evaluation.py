@@ -28,7 +28,7 @@ from bench.models.spec import PRETRAINED, ModelSpec, NetworkSpec, Normalization,
 from bench.registry.catalog import Attack, Registry, check_order
 from bench.registry.document import Place, table_of
 from bench.registry.plugin import Plugin
-from bench.registry.study import Study, Subject, Trial, open_registry
+from bench.registry.study import Study, Subject, Trial, check_attack_name, open_registry
 from bench.runner import run_study
 from bench.selection import Selection
 from bench.workspace import PathLike, Workspace
@@ -71,7 +71,7 @@ def evaluate(
         raise InputError(f"defense must be an instance of a Defense class, such as BitDepth(bits=3), not {defense!r}")
     if defense and len(defense.members()) > 1:
         raise InputError("this defense has several members and so needs several models; use a matrix and bench.run")
-    where = parse_devices(None if device is None else str(device))[0]
+    where = parse_devices(device)[0]
     with TemporaryDirectory() as folder, _isolated(where):
         site = Site(Workspace.at(folder, folder, registry), where)
         catalog, module = open_registry(site.workspace.registry), _copy_of(model)
@@ -200,7 +200,7 @@ def _threats(
     if not isinstance(threat, str):
         own = table_of({"custom": threat if isinstance(threat, Mapping) else vars(threat)}, _HERE)
         threat, catalog.sections["threats"] = "custom", own
-    overrides = {} if eps is None else {"eps": np.asarray(eps).tolist()}
+    overrides = {} if eps is None else {"eps": np.asarray(eps)}
     return threat, catalog.threats(threat, _HERE, table_of(overrides, _HERE))
 
 
@@ -208,6 +208,7 @@ def _attacks(catalog: Registry, attacks: Attacks) -> dict[str, Attack]:
     found: dict[str, Attack] = {}
     if isinstance(attacks, Mapping):
         for label, attack in attacks.items():
+            check_attack_name(label, _HERE)
             points = _chains(catalog, attack)
             found |= {label if len(points) == 1 else f"{label}: {name}": chain for name, chain in points.items()}
     else:

@@ -15,12 +15,9 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except InputError as error:
-            click.echo(f"Error: {error}", err=True)
-            sys.exit(BAD_INPUT)
         except BrokenPipeError:
             raise  # click ends quietly when a pipe's reader has gone
-        except OSError as error:
+        except (InputError, OSError) as error:
             click.echo(f"Error: {error}", err=True)
             sys.exit(BAD_INPUT)
         except KeyboardInterrupt:

@@ -32,10 +32,10 @@ class InProcess:
         pass
 
 
-def parse_devices(names: str | None) -> list[torch.device]:
+def parse_devices(names: str | torch.device | None) -> list[torch.device]:
     """`cpu`, `cuda`, `cuda:1` or a list such as `cuda:0,cuda:1`. By default the GPU, if there is one."""
     devices = []
-    for name in (names or ("cuda" if torch.cuda.is_available() else "cpu")).split(","):
+    for name in str(names or ("cuda" if torch.cuda.is_available() else "cpu")).split(","):
         kind, _, number = name.strip().partition(":")
         if kind not in ("cpu", "cuda") or not (number or "0").isdecimal():
             raise InputError(f"unknown device '{name}'; use cpu, cuda or cuda:N")

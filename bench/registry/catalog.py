@@ -34,6 +34,8 @@ SECTIONS = {
 MAX_SWEEP = 1_000
 MAX_POINTS = 100_000  # of all the sweeps in one file
 NO_OVERRIDES = Table({}, Place(SHIPPED))
+_NETWORK_KEYS = field_names(NetworkSpec) - {"place"}
+_HARNESS_KEYS = frozenset(field_names(Origin) | _NETWORK_KEYS | {"sweep"})  # in a defense's entry
 
 Attack = tuple[Plugin[Step], ...]
 
@@ -71,21 +73,12 @@ class Registry:
     def recipe(self, name: str, where: Place, overrides: Table = NO_OVERRIDES) -> tuple[Recipe, Table]:
         """The recipe, and its keys that describe the network."""
         entry = self.table("recipes", name, where).updated(overrides)
-        network_keys = field_names(NetworkSpec) - {"place"}
-        return fill(Recipe, entry.without(*network_keys), network_keys), entry.only(network_keys)
+        return fill(Recipe, entry.without(*_NETWORK_KEYS), _NETWORK_KEYS), entry.only(_NETWORK_KEYS)
 
     def defenses(self, name: str, where: Place, overrides: Table = NO_OVERRIDES) -> dict[str, DefenseEntry]:
         """One defense, or one per point of its sweep."""
-        origin_keys, network_keys = field_names(Origin), field_names(NetworkSpec) - {"place"}
-        reserved = frozenset(origin_keys | network_keys | {"sweep"})
-        return {
-            name + suffix: DefenseEntry(
-                _checked(Plugin("defenses", Defense, entry.without(*reserved), reserved)),
-                fill(Origin, entry.only(origin_keys)),
-                entry.only(network_keys),
-            )
-            for suffix, entry in _sweep(self.table("defenses", name, where).updated(overrides)).items()
-        }
+        points = _sweep(overridden(self.table("defenses", name, where), overrides))
+        return {name + suffix: _defense_entry(entry) for suffix, entry in points.items()}
 
     def threats(self, name: str, where: Place, overrides: Table = NO_OVERRIDES) -> list[Threat]:
         """One threat, or one per value of its `eps`."""
@@ -102,7 +95,7 @@ class Registry:
         for key in overrides:
             takers = (index for index, step in enumerate(steps[:-1]) if _takes(step, key))
             index = -1 if not steps[1:] or _takes(steps[-1], key) else max(takers, default=-1)
-            steps[index] = steps[index].updated(overrides.only({key}))
+            steps[index] = overridden(steps[index], overrides.only({key}))
         sweeps = [_sweep(step) for step in steps]
         _limit(math.prod(map(len, sweeps)), place)
         chains = {}
@@ -111,6 +104,23 @@ class Registry:
             check_order(chain, place)
             chains[name + "".join(suffix for suffix, _ in point)] = chain
         return chains
+
+
+def overridden(entry: Table, overrides: Table) -> Table:
+    """An override of a swept parameter narrows the sweep to that value, since the sweep would otherwise undo it."""
+    if isinstance(sweep := entry.get("sweep"), Table):
+        pinned = Table({key: [value] for key, value in overrides.only(sweep).items()}, sweep.place, overrides.places)
+        entry = Table({**entry, "sweep": sweep.updated(pinned)}, entry.place, entry.places)
+    return entry.updated(overrides)
+
+
+def _defense_entry(entry: Table) -> DefenseEntry:
+    plugin = Plugin[Defense]("defenses", Defense, entry.without(*_HARNESS_KEYS), _HARNESS_KEYS)
+    for key in sorted(entry.keys() & _HARNESS_KEYS & field_names(plugin.cls)):  # the plugin would keep its default
+        raise entry.at(key).error(
+            f"'{key}' is a field of {plugin.cls.__name__} and a key of every defense's entry; rename the field"
+        )
+    return DefenseEntry(_checked(plugin), fill(Origin, entry.only(field_names(Origin))), entry.only(_NETWORK_KEYS))
 
 
 def check_order(chain: Attack, place: Place) -> None:

@@ -77,8 +77,14 @@ def as_table(value: object, place: Place, what: str) -> Table:
 
 def table_of(values: Mapping[str, Any], place: Place) -> Table:
     """Values that come from Python or the command line, as if a file had given them."""
-    table: Table = json.loads(json.dumps(dict(values), default=float), object_hook=lambda each: Table(each, place))
+    table: Table = json.loads(json.dumps(dict(values), default=_plain), object_hook=lambda each: Table(each, place))
     return table
+
+
+def _plain(value: Any) -> object:
+    if isinstance(value, Path):
+        return str(value)
+    return value.tolist() if hasattr(value, "tolist") else float(value)  # NumPy's and torch's; or a Fraction
 
 
 def read_document(path: Path) -> Table:

@@ -10,7 +10,7 @@ from typing import Any
 from attacks.core.threat import Threat
 from bench.errors import unknown
 from bench.models.spec import ModelSpec, NetworkSpec
-from bench.registry.catalog import NO_OVERRIDES, Attack, Registry
+from bench.registry.catalog import NO_OVERRIDES, Attack, Registry, overridden
 from bench.registry.document import Place, Table, as_table, table_of
 from bench.registry.fields import convert, fill
 from bench.registry.tables import declared_table
@@ -113,6 +113,11 @@ def resolve(
     return _Resolver(registry, name, samples, table_of(by_entry, COMMAND_LINE)).study()
 
 
+def check_attack_name(name: str, where: Place) -> None:
+    if name == WORST_CASE:
+        raise where.error(f"'{WORST_CASE}' is the name of a summary row; call the attack something else")
+
+
 class _Resolver:
     def __init__(self, registry: Registry, name: str, samples: int | None, settings: Table) -> None:
         self.registry, self.name, self.samples, self.settings = registry, name, samples, settings
@@ -120,12 +125,12 @@ class _Resolver:
         self.entry = entry.updated(settings.get("matrix", NO_OVERRIDES))
         self.matrix = fill(Matrix, self.entry)
         self.declared: Table = self.entry.get("overrides", NO_OVERRIDES)
-        self.overridable = {"matrix"}
+        self.overridable: set[str] = set()
 
     def overrides(self, name: str) -> Table:
         self.overridable.add(name)
         declared = as_table(self.declared.get(name, NO_OVERRIDES), self.declared.at(name), name)
-        return declared.updated(self.settings.get(name, NO_OVERRIDES))
+        return overridden(declared, self.settings.get(name, NO_OVERRIDES))
 
     def study(self) -> Study:
         matrix = self.matrix
@@ -134,9 +139,9 @@ class _Resolver:
         trials = tuple(islice(self.trials(), MAX_CELLS // (len(subjects) * len(matrix.seeds)) + 1))
         if len(subjects) * len(matrix.seeds) * len(trials) > MAX_CELLS:
             raise self.entry.place.error(f"the matrix has more than {MAX_CELLS:,} cells; split it")
-        for source in (self.declared, self.settings):
-            for name in source.keys() - self.overridable:
-                raise source.at(name).error(unknown("entry of this matrix", name, self.overridable))
+        for source, known in ((self.declared, self.overridable), (self.settings, self.overridable | {"matrix"})):
+            for name in source.keys() - known:
+                raise source.at(name).error(unknown("entry of this matrix", name, known))
         tables = {name: declared_table(self.registry, name, self.entry.at("tables")) for name in matrix.tables}
         return Study(
             name=self.name,
@@ -182,8 +187,7 @@ class _Resolver:
         return self.registry.threats(name, where, overrides.updated(self.entry.only({"eps"})))
 
     def attack_trials(self, threat_name: str, threat: Threat, name: str, where: Place) -> Iterator[Trial]:
-        if name == WORST_CASE:
-            raise where.error(f"'{WORST_CASE}' is the name of a summary row; call the attack something else")
+        check_attack_name(name, where)
         own = self.overrides(name)
         samples = convert(own.get("samples", self.matrix.samples), int, "samples", own.at("samples"))
         if samples < 1:

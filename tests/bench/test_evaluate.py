@@ -202,6 +202,7 @@ class Undeclared(Perturb):
         ({"attacks": "pgd50"}, "did you mean 'pgd-50'"),
         ({"attacks": PGD}, "a step such as PGD"),
         ({"attacks": []}, "at least one"),
+        ({"attacks": {"worst-case": "fgsm"}}, "name of a summary row"),
         ({"attacks": [[PGD(), FGSM()]]}, "only the last step"),
         ({"attacks": [Undeclared(0), Undeclared(1)]}, "fields of a @dataclass"),
         ({"defense": Blockwise}, "an instance"),
@@ -223,7 +224,7 @@ def test_run_returns_what_results_reads_and_leaves_the_generators_alone():
     )
     before = torch.get_rng_state()
     with warnings.catch_warnings(action="error"):
-        table = bench.run("m", out="here", defense="standard", samples=20, quiet=True)
+        table = bench.run("m", out="here", defense="standard", samples=np.int64(20), device=CPU, quiet=True)
     assert torch.equal(before, torch.get_rng_state())
     assert table[["defense", "attack", "n"]].to_numpy().tolist() == [
         ["standard", "fgsm", 20],

@@ -53,6 +53,11 @@ BAD = {  # what is replaced, by what, and the line and message that follow
     "missing key": ("    dataset: tiny\n", "", "line 21: 'dataset' is missing"),
     "no samples": ("samples: 10", "samples: 0", "line 26: samples must be at least 1"),
     "huge seed": ("samples: 10", f"seeds: [{2**63}]", r"line 26: seeds must be from 0 to 2\*\*63 - 1"),
+    "override of the matrix": (
+        "samples: 10",
+        "overrides: {matrix: {samples: 5}}",
+        "line 26: unknown entry of this matrix 'matrix'",
+    ),
     "no such file": ("./nets.py", "./net.py", "line 5: there is no file .*net.py"),
     "no such function": (":make", ":mak", "line 5: .*did you mean 'make'"),
     "no such user": ("./data.npz", "~no-such-user/x.npz", "line 2: .*not a usable path"),
@@ -109,3 +114,9 @@ def test_a_broken_plugin_is_refused_at_its_entry(tiny, code, message):
     tiny.plugins(code)
     tiny.write("registry.yaml", GOOD.replace("blockwise\n    block: 4", "./plugins.py:Mine"))
     assert_refused(tiny, f"line 9: {message}")
+
+
+def test_a_parameter_that_the_harness_would_take_for_itself_is_refused(tiny):
+    tiny.plugins(CLASS + "pretrained: bool = False")
+    tiny.write("registry.yaml", GOOD.replace("blockwise\n    block: 4", "./plugins.py:Mine\n    pretrained: true"))
+    assert_refused(tiny, "line 10: 'pretrained' is a field of Mine and a key of every defense.*rename")
