@@ -2,7 +2,8 @@
 
 import math
 import time
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -30,7 +31,9 @@ class Forecast:
     plan: Plan
     stored: dict[tuple[object, ...], int]  # images, by entry key
     training_seconds: float
-    attack_seconds: float  # if no image is dropped early
+    # Only a run shows how many images reach a suite's later stages, and those are most of its work.
+    attack_seconds: float  # if a suite's first real attack leaves none
+    most_attack_seconds: float  # if every image stands to the end
 
 
 def forecast(study: Study, site: Site, selection: Selection) -> Forecast:
@@ -54,13 +57,24 @@ def forecast(study: Study, site: Site, selection: Selection) -> Forecast:
         _TRAINING_STEP * pace[job.label] * job.epochs * len(site.dataset(job.spec).train or ()) for job in plan.train
     )
     members = {subject.name: len(subject.spec.defense.instance.members()) for subject in study.subjects}
-    cells = {entry.cell: entry for entry in plan.entries if entry.key in plan.selected and not entry.details["suite"]}
-    attack = sum(
-        pace.get(entry.defense, 0) * members[entry.defense] * _passes(entry, entry.samples - stored[entry.key])
-        for cell, entry in cells.items()
-        if cell
-    )
-    return Forecast(plan, stored, training, attack)
+    chains = [each for each in plan.entries if each.key in plan.selected and each.cell and not each.details["suite"]]
+    costs = {
+        each.cell: pace.get(each.defense, 0) * members[each.defense] * _passes(each, each.samples - stored[each.key])
+        for each in sorted(chains, key=lambda each: each.samples)  # a shared cell runs once, at its largest size
+    }
+    certain = {entry.cell for entry in _meeting_every_image(chains)}
+    return Forecast(plan, stored, training, sum(costs[cell] for cell in certain), sum(costs.values()))
+
+
+def _meeting_every_image(chains: list[Entry]) -> Iterator[Entry]:
+    """All but the stages that follow a suite's first real attack."""
+    begun = set()
+    for entry in chains:
+        suite = replace(entry, attack=entry.details.get("stage_of", entry.attack)).key
+        if suite not in begun:
+            yield entry
+        if entry.details["family"] != "control":
+            begun.add(suite)
 
 
 def _examine(subject: Subject, site: Site, planner: Planner) -> float:
@@ -84,5 +98,6 @@ def _passes(entry: Entry, images: int) -> float:
     last = chain[-1] if entry.details["makes_images"] else {"queries": 1}
     repeats = math.prod(step.get(name) or 1 for step in chain for name in ("restarts", "searches", "draws", "count"))
     steps = entry.details["steps"] or (1 if entry.details["family"] == "control" else _SUITE_STEPS)
-    per_image = last.get("queries") or _GRADIENT_STEP * steps * last.get("classes", 1)
+    queries = min(last.get("queries") or 0, entry.details["budget"] or math.inf)
+    per_image = queries or _GRADIENT_STEP * steps * last.get("classes", 1)
     return float(images * repeats * per_image)

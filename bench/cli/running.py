@@ -71,7 +71,7 @@ def run(strict: bool, in_process: bool, **options: Any) -> None:
 def plan(**options: Any) -> None:
     """Show what would run, what is stored, what does not apply, and roughly how long it would take."""
     from bench.api import Request
-    from bench.cli.terminal import print_forecast
+    from bench.cli.forecast import print_forecast
 
     print_forecast(Request(**options).forecast())
 

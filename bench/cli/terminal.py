@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -11,31 +10,30 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from bench.scoring.flags import FLAGS
-from bench.scoring.wording import ball_name, duration
+from bench.scoring.wording import ball_name
 
 if TYPE_CHECKING:
-    from bench.estimate import Forecast
     from bench.scoring.rows import Row
     from bench.scoring.table import Results
 
 _SIDE_BY_SIDE = 4  # attacks shown beside the worst case
 
 
-def _console() -> Console:
+def plain_console() -> Console:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 200  # a file has no edge to wrap at
     return console
 
 
-def _table(title: str, *headers: str, numeric: Iterable[str] = ()) -> Table:
+def plain_table(title: str, *headers: str, numeric: Iterable[str] = ()) -> Table:
     columns = (Column(name, justify="right" if name in numeric else "left", overflow="fold") for name in headers)
     return Table(*columns, title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
 
 
 def print_leaderboard(results: Results) -> None:
     """One board per threat and ball, with the mean over seeds."""
-    console, frame = _console(), results.export()
+    console, frame = plain_console(), results.export()
     frame = frame[~frame["cumulative"]]
     makes_images = [row.detail("makes_images") for row in results.rows if row.status != "not run" and not row.is_stage]
     for (threat, norm, eps), rows in frame[makes_images].groupby(["threat", "norm", "eps"], sort=False, dropna=False):
@@ -59,7 +57,7 @@ def _mean(rows: Any, column: str) -> str:
 def _board(title: str, rows: Any) -> Table:
     attacks = [name for name in rows["attack"].unique() if name != "worst-case"][:_SIDE_BY_SIDE]
     numeric = ["n", "clean", *attacks, "worst case"]
-    table = _table(title, "#", "defense", *numeric, "flags", numeric=numeric)
+    table = plain_table(title, "#", "defense", *numeric, "flags", numeric=numeric)
     worst = [group for _, group in rows[rows["attack"] == "worst-case"].groupby("defense", sort=False)]
     worst.sort(key=lambda group: (not group["ranked"].all(), -group["robust_acc"].fillna(-1).mean()))
     for rank, group in enumerate(worst, 1):
@@ -78,7 +76,7 @@ def _board(title: str, rows: Any) -> Table:
 
 def _probes(rows: Any) -> Table:
     columns = [name for name in ("clean_acc", "acc", "plain_acc", "tau", "tau_attacker") if rows[name].notna().any()]
-    table = _table("Attacks on keys and weights, %", "defense", "threat", "attack", *columns, numeric=columns)
+    table = plain_table("Attacks on keys and weights, %", "defense", "threat", "attack", *columns, numeric=columns)
     for names, group in rows[rows["status"] != "n/a"].groupby(["defense", "threat", "attack"], sort=False):
         table.add_row(*names, *(_mean(group, name) for name in columns))
     return table
@@ -92,31 +90,10 @@ def print_failures(rows: list[Row], console: Console) -> None:
             console.print(line, markup=False, highlight=False, soft_wrap=True)
 
 
-def print_forecast(forecast: Forecast) -> None:
-    console, plan = _console(), forecast.plan
-    table, totals = _table("", "defense", "threat", "ball", "attack", "seed", "state"), Counter[str]()
-    for entry in plan.entries:
-        if entry.key in plan.selected:
-            stored = forecast.stored[entry.key]
-            kind = entry.status or ("stored" if stored == entry.samples else "to run")
-            totals[kind] += 1
-            more = entry.reason or (f"{entry.samples - stored or stored} images")
-            ball = ball_name(entry.norm, entry.eps) if entry.details["makes_images"] else ""
-            table.add_row(entry.defense, entry.threat, ball, entry.attack, str(entry.seed), f"{kind}: {more}")
-    console.print(table)
-    console.print("Cells: " + ", ".join(f"{totals[kind]} {kind}" for kind in ("to run", "stored", "n/a")) + ".")
-    if plan.stale:
-        console.print(f"Trained by other code: {', '.join(dict.fromkeys(plan.stale))} (--keep-stale uses them).")
-    if plan.train:
-        console.print(f"Training {len(plan.train)} networks: roughly {duration(forecast.training_seconds)}.")
-    if totals["to run"]:
-        console.print(f"Attacks: roughly {duration(forecast.attack_seconds)}, and less if images fall early.")
-
-
 def print_registry(sections: Mapping[str, Mapping[str, Any]]) -> None:
-    console = _console()
+    console = plain_console()
     for section, entries in sections.items():
-        table = _table(section, "name", "entry")
+        table = plain_table(section, "name", "entry")
         for name, entry in entries.items():
             table.add_row(name, entry.get("title") or _flow(entry) if isinstance(entry, dict) else _flow(entry))
         console.print(table)
