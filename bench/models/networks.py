@@ -69,6 +69,11 @@ def build_network(
     network = defense.adapt(Network(body, chosen.mean, chosen.std), dataset.shape)
     if isinstance(checkpoint, Path) and spec.normalize == "stored":
         load_weights(network, checkpoint, entry, any_shape=("mean", "std"))  # one value, or one per channel
+    elif checkpoint and set(network.parameters()) - set(network.body.parameters()):
+        raise spec.place.error(
+            f"{type(defense).__name__} adds weights of its own, which this checkpoint would leave random; "
+            "train it from a `recipe`, or give a checkpoint that bench wrote, with `normalize: stored`"
+        )
     elif isinstance(checkpoint, Path):
         load_weights(network.body, checkpoint, entry)
     return network.float().cpu().freeze()

@@ -199,3 +199,10 @@ matrices:
     samples: 1000
     seeds: [0, 1, 2]
 """
+
+
+def test_a_checkpoint_that_lacks_the_defenses_own_weights_is_refused():
+    nearest_mean_classifier()
+    write_study("{use: anti-piracy, network: ./nets.py:make, checkpoint: w.pt}")
+    with pytest.raises(bench.InputError, match="would leave random"):
+        first_row()
