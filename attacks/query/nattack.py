@@ -19,7 +19,7 @@ class NAttack(PopulationAttack):
     """Moves a Gaussian over perturbations, in tanh space, towards low margins. The defaults are the thesis's."""
 
     steps: int = 500
-    samples: int = 300
+    population: int = 300
     spread: float = 0.1
     step_size: float = 0.02
 

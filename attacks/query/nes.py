@@ -24,7 +24,7 @@ class NES(PopulationAttack):
     """
 
     steps: int = 196  # 10,000 queries
-    samples: int = 50
+    population: int = 50
     spread: float = 0.001
     step_size: float | None = None  # eps / 5 if not given, as in the paper
 

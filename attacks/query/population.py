@@ -13,15 +13,15 @@ from attacks.query.search import ScoreAttack, Search
 
 @dataclass(frozen=True, kw_only=True)
 class PopulationAttack(ScoreAttack, ABC):
-    """Takes `steps` steps of `samples` queries each, or as many as the budget allows, and tests every iterate."""
+    """Takes `steps` steps of `population` queries each, or as many as the budget allows, and tests every iterate."""
 
     steps: int
-    samples: int
+    population: int
 
     def __post_init__(self) -> None:
         self.require_positive("steps")
-        if self.samples < 2 or self.samples % 2:
-            raise ValueError("samples must be an even number, 2 or more")
+        if self.population < 2 or self.population % 2:
+            raise ValueError("population must be an even number, 2 or more")
 
     @property
     def norms(self) -> tuple[Norm, ...]:
@@ -29,14 +29,14 @@ class PopulationAttack(ScoreAttack, ABC):
 
     @property
     def most_queries(self) -> int:
-        return 1 + self.steps * (self.samples + 1)
+        return 1 + self.steps * (self.population + 1)
 
     @abstractmethod
     def iterates(self, search: Search, samples: int, ball: Ball, rng: torch.Generator) -> Iterator[Tensor]:
         """Endless candidates for the images that are open at the time, each at the cost of `samples` queries."""
 
     def advance(self, search: Search, ball: Ball, rng: torch.Generator) -> None:
-        samples = max(min(self.samples, search.spare // 2 * 2), 2)  # a small budget still buys one step
+        samples = max(min(self.population, search.spare // 2 * 2), 2)  # a small budget still buys one step
         iterates = self.iterates(search, samples, ball, rng)
         while search.affords_offer(samples):
             search.offer(next(iterates))

@@ -16,7 +16,7 @@ class SPSA(PopulationAttack):
     """Adam on the margin's slope along random directions of +1 and -1. The defaults are the thesis's."""
 
     steps: int = 100
-    samples: int = 512  # 256 directions, each both ways
+    population: int = 512  # 256 directions, each both ways
     spread: float = 0.01
     step_size: float | None = None  # eps / 3 if not given, which is the thesis's 0.01 at 8/255
 

@@ -16,7 +16,7 @@ NAMES = list(REGISTRY.sections["attacks"])
 SHAPE = (1, 8, 8)
 EPS = {"linf": 0.1, "l2": 1.0, "l1": 5.0, "l0": 12}
 SHORT = {
-    **{"steps": 4, "searches": 2, "queries": 30, "samples": 4, "count": 2, "draws": 2, "epochs": 1},
+    **{"steps": 4, "searches": 2, "queries": 30, "population": 4, "count": 2, "draws": 2, "epochs": 1},
     **{"sweeps": 1, "max_evaluations": 5, "recovery_steps": 3, "max_iter": 2, "binary_search_steps": 2},
 }
 CASES = {"two classes": (2, 3, 0), "single image": (5, 1, 0), "nothing left to attack": (5, 3, 1)}

@@ -22,7 +22,7 @@ from tests.attacks.rigs import (
 )
 from tests.support import accuracy
 
-SCORE_ATTACKS = [Square(), SPSA(samples=100), NES(), NAttack(samples=100)]
+SCORE_ATTACKS = [Square(), SPSA(population=100), NES(), NAttack(population=100)]
 IN_EACH_NORM = [(attack, norm) for attack in [*SCORE_ATTACKS, RandomSearch()] for norm in attack.norms]
 EPS = {"linf": 0.01, "l2": 0.1, "l1": 0.5, "l0": 1}
 
@@ -73,7 +73,7 @@ def test_spends_the_budget_and_no_more(attack, budget, defense):
 def test_its_own_limit_holds_without_a_budget():
     model, x, y, _ = linear_case(2)
     assert attack_counting(Square(queries=20, restarts=3), model, x, y, scores(1e-5))[1].tolist() == [60, 60]
-    assert attack_counting(SPSA(steps=3, samples=10), model, x, y, scores(1e-5))[1].tolist() == [34, 34]
+    assert attack_counting(SPSA(steps=3, population=10), model, x, y, scores(1e-5))[1].tolist() == [34, 34]
 
 
 @pytest.mark.parametrize(("attack", "norm"), IN_EACH_NORM, ids=name)
@@ -119,7 +119,7 @@ def test_probabilities_are_read_as_logits():
     model, x, y, distances = linear_case()
     threat = scores(distances.median().item(), queries=300)
     plain, squashed = (
-        run_chain([SPSA(samples=50)], behind(Scaled(100, softmax), model), x, y, threat) for softmax in (False, True)
+        run_chain([SPSA(population=50)], behind(Scaled(100, softmax), model), x, y, threat) for softmax in (False, True)
     )
     assert torch.allclose(plain, squashed, atol=threat.eps / 20)
 
@@ -157,12 +157,12 @@ def test_nattack_moves_black_and_white_values():
     model, x, _, _ = linear_case(4, SHAPE)
     x = x.round()
     y = model.predict(x, generator())
-    found = run_chain([NAttack(steps=20, samples=50)], model, x, y, scores(0.005))
+    found = run_chain([NAttack(steps=20, population=50)], model, x, y, scores(0.005))
     before, after = (margin(model.logits(images, generator())[0], y) for images in (x, found))
     assert (before - after).min() > 0.001
 
 
-@pytest.mark.parametrize("make", [lambda: Square(queries=0), lambda: SPSA(samples=3), lambda: NES(spread=-1)])
+@pytest.mark.parametrize("make", [lambda: Square(queries=0), lambda: SPSA(population=3), lambda: NES(spread=-1)])
 def test_bad_parameters_are_refused(make):
     with pytest.raises(ValueError, match="must be"):
         make()
