@@ -22,6 +22,7 @@ from tests.support import GREY, new_model
 
 EPS = 16 / 255
 AUTO = Auto(steps=40, classes=3, draws=8, queries=200)
+RECOVERIES = ("key-gradient", "key-gradient+apgd-ce", "key-gradient+apgd-t", "bypass")
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,7 @@ def test_probing_finds_what_a_defense_does(defense, expected, batch):
     [
         (("weights", "key"), {"noise", "apgd-ce", "apgd-t", "fab-t", "transfer", "square"}),
         (("weights",), {"noise", "guessed-key"}),
+        (("weights", "data"), {"noise", "guessed-key", *RECOVERIES, "transfer", "defended-transfer"}),
         (("data",), {"noise", "transfer", "defended-transfer"}),
         (("scores",), {"noise", "square"}),
         (("labels",), {"noise", "random-search", "hopskipjump"}),
