@@ -31,6 +31,8 @@ def audit(rows: list[Row]) -> None:
                 doubts[row] = set(_suite_doubts(row, robust))
             else:
                 doubts[row] = set(_own_doubts(row) if row.is_stage else _attack_doubts(row, robust, worst))
+            if any(other.cell.notes["crossed_dead_zones"] for other, _ in worst.rivals()):
+                doubts[row].discard("dead-zones")  # the worst case now holds whatever they hid
     for worst in worst_cases:
         doubts[worst] = _worst_case_doubts(worst, doubts)
     for row in _rising_with_eps(rows):
@@ -76,7 +78,7 @@ def _own_doubts(row: Row) -> Iterator[str]:
         yield "zero-gradient"
     if notes["non_finite_gradients"] > _USELESS_GRADIENTS * notes["gradients"]:
         yield "non-finite-gradient"
-    if row.traits.get("dead_zones") and notes["gradients"] and not (notes["crossed_dead_zones"] or notes["unmasked"]):
+    if row.traits.get("dead_zones") and notes["gradients"] and not notes["unmasked"]:
         yield "dead-zones"
     if notes["fooled_by_square_alone"] > _MANY_IMAGES * row.cell.count:
         yield "black-box-wins"

@@ -37,7 +37,7 @@ def test_auto_reaches_the_optimum_where_pgd_is_stuck(case):
     attacks = [PGD(), Auto(steps=20, queries=10)]
     table = bench.evaluate(network, x, y, eps=EPS, attacks=attacks, device="cpu").set_index("attack")
     assert table.loc["PGD", "robust_acc"] > exact + 10
-    assert "dead-zones" in table.loc["PGD", "flags"]
+    assert "auto-wins" in table.loc["PGD", "flags"]
     assert table.loc["worst-case", "robust_acc"] == pytest.approx(exact, abs=1.1)
     assert (table.loc["worst-case", "flags"], table.loc["worst-case", "ranked"]) == ("", True)
 
@@ -45,6 +45,7 @@ def test_auto_reaches_the_optimum_where_pgd_is_stuck(case):
 def test_pgd_alone_does_not_rank_such_a_model(case):
     network, x, y, _ = case
     worst = bench.evaluate(network, x, y, eps=EPS, attacks=PGD(), device="cpu").iloc[-1]
+    assert "dead-zones" in worst["flags"]
     assert not worst["ranked"]
 
 
