@@ -57,15 +57,15 @@ class Auto(Suite):
         grants = threat.grants(setting.traits.keyed)
         unmask = self._unmasking(setting)
         chains: dict[str, Chain] = {"noise": (UniformNoise(),)}
-        has_the_model = "key" in grants or setting.runs_without_key
-        if has_the_model:
+        unlocked = "key" in grants or setting.runs_without_key
+        if unlocked:
             chains |= self._with_key((), setting, threat)
         else:
             chains |= self._without_key(unmask, setting, threat)
         substitute = {"epochs": self.substitute_epochs, "images": _SUBSTITUTE_IMAGES}
         chains["transfer"] = (Substitute(defended=False, **substitute), self._transferring(threat))
         # Behind a key that is not found, this carries over better than an attack on the stolen weights.
-        if not ("weights" in grants and has_the_model) and setting.defense != Standard():
+        if not ("weights" in grants and unlocked) and setting.defense != Standard():
             unwrap = (Unwrap(),) if setting.traits.masked_logits else ()
             chains["defended-transfer"] = (
                 Substitute(defended=True, **substitute),

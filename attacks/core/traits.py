@@ -139,6 +139,8 @@ def _has_dead_zones(classifier: Classifier, x: Tensor) -> bool:
     """Values that are never used, such as those that a crop removes, stay without a gradient wherever they move."""
     x = _jittered(x)
     dead = _gradient(classifier, x)[0] == 0
+    if not dead.any():
+        return False
     up, down = (_gradient(classifier, (x + way * dead).clamp(0.02, 0.98))[0] != 0 for way in (_WAY_OUT, -_WAY_OUT))
     return bool((dead & (up | down)).float().mean() > _MANY_VALUES)
 

@@ -1,14 +1,13 @@
 """Continuous stand-ins for the parts of a key, and the way back to a real one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 
 import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from defenses.blockwise import Codebook
-from defenses.core.keys import KeyPart, Mask, Permutation
+from defenses.core.keys import KeyPart, KeySpace, Mask, Permutation
 
 _SINKHORN_ROUNDS = 10
 _CODES = 1000
@@ -78,7 +77,7 @@ class SoftCodebook(Relaxation):
         return self.soft(1.0).detach()
 
 
-def relax(space: Mapping[str, KeyPart], rng: torch.Generator) -> dict[str, Relaxation]:
+def relax(space: KeySpace, rng: torch.Generator) -> dict[str, Relaxation]:
     """Those parts of a key that have a relaxation."""
     return {name: relaxed for name, part in space.items() if (relaxed := _relax_part(part, rng))}
 

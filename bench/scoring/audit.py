@@ -26,12 +26,13 @@ def audit(rows: list[Row]) -> None:
     worst_cases = [row for row in rows if row.is_worst_case and row.status == DONE]
     for worst in worst_cases:
         own = [(row, robust) for row, robust in worst.rivals() if row.entry.threat == worst.entry.threat]
+        crossed = any(row.cell.notes["crossed_dead_zones"] for row, _ in worst.rivals())
         for row, robust in own:
             if row.parts:
                 doubts[row] = set(_suite_doubts(row, robust))
             else:
                 doubts[row] = set(_own_doubts(row) if row.is_stage else _attack_doubts(row, robust, worst))
-            if any(other.cell.notes["crossed_dead_zones"] for other, _ in worst.rivals()):
+            if crossed:
                 doubts[row].discard("dead-zones")  # the worst case now holds whatever they hid
     for worst in worst_cases:
         doubts[worst] = _worst_case_doubts(worst, doubts)
