@@ -5,18 +5,18 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from bench.defenses.core.defense import Defense
 from bench.defenses.core.gradients import input_gradient
 from bench.defenses.core.keys import Key
-from bench.defenses.core.model import Classifier
 from bench.defenses.core.network import Network
 
 
 @dataclass(frozen=True)
 class AntiAdversary(Defense):
     """Moves each image, in signed gradient steps, towards the class that the network first gives it."""
+
+    test_time = True
 
     steps: int = 2
     step_size: float = 0.15
@@ -26,10 +26,6 @@ class AntiAdversary(Defense):
             raise ValueError("steps must be at least 1")
         if not 0 < self.step_size < math.inf:
             raise ValueError("step_size must be above 0")
-
-    def loss(self, classifier: Classifier, x: Tensor, y: Tensor, rng: torch.Generator) -> Tensor:
-        """The layer is added after ordinary training."""
-        return functional.cross_entropy(classifier.network(classifier.preprocess(x, rng)), y)
 
     def logits(self, network: Network, x: Tensor, key: Key, rng: torch.Generator) -> Tensor:
         """The steps are constant almost everywhere, so this has its true gradient. Nothing is clipped to [0, 1]."""

@@ -4,12 +4,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from bench.defenses.bit_depth import check_bits, round_to_steps
 from bench.defenses.core.defense import Defense, Shape
 from bench.defenses.core.keys import Key
-from bench.defenses.core.model import Classifier
 from bench.defenses.core.network import Network
 from bench.defenses.core.rejection import reject
 
@@ -17,6 +15,8 @@ from bench.defenses.core.rejection import reject
 @dataclass(frozen=True)
 class FeatureSqueezing(Defense):
     """Rejects an image if fewer bits, or a median filter, move the network's softmax by over `threshold` in L1."""
+
+    test_time = True
 
     bits: int = 5
     window: int = 2  # the side of the median filter
@@ -32,10 +32,6 @@ class FeatureSqueezing(Defense):
     def validate(self, shape: Shape) -> None:
         if self.window > min(shape[1:]):
             raise ValueError(f"window {self.window} is larger than the image")
-
-    def loss(self, classifier: Classifier, x: Tensor, y: Tensor, rng: torch.Generator) -> Tensor:
-        """Ordinary training: squeezed images would reach BatchNorm's statistics."""
-        return functional.cross_entropy(classifier.network(classifier.preprocess(x, rng)), y)
 
     def logits(self, network: Network, x: Tensor, key: Key, rng: torch.Generator) -> Tensor:
         logits = network(x)

@@ -1,6 +1,5 @@
 """A packed model before the judge, on a protocol's images. Making one runs the bundle's code."""
 
-import hashlib
 import secrets
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
@@ -23,7 +22,6 @@ from bench.config.catalog import Registry
 from bench.config.document import Place
 from bench.config.models import ModelSpec
 from bench.config.protocols import Protocol
-from bench.datasets.base import Dataset
 from bench.defenses.core.gradients import without_masks
 from bench.defenses.core.parts import CPU
 from bench.defenses.core.rejection import REJECTED
@@ -50,13 +48,6 @@ _TIE, _JITTER, _JITTERS = 1e-4, 1e-4, 16
 _LAST_BIT = 2**-24  # of a float32 below 1
 
 
-def images_hash(dataset: Dataset, samples: int) -> str:
-    if len(dataset.test) < samples:
-        raise InputError(f"the protocol has {samples:,} images, and the data set only {len(dataset.test):,}")
-    x, y = dataset.test.take(0, samples, CPU)
-    return hashlib.sha256(x.contiguous().numpy().tobytes() + y.long().numpy().tobytes()).hexdigest()
-
-
 def worst_case(workspace: Workspace, matrix: str, threat: str) -> Row:
     """Of a matrix with one model. The attacks of that threat must have finished."""
     rows = [row for row in Results.read(Store(workspace.database), matrix).rows if row.entry.threat == threat]
@@ -71,7 +62,7 @@ class JudgedModel:
         self.spec, self.loader, self.protocol = spec, loader, protocol
         validate_model(spec, loader)
         dataset = loader.dataset(spec)
-        if images_hash(dataset, protocol.samples) != protocol.sha256:
+        if protocol.images_hash(dataset) != protocol.sha256:
             raise RefusedError(f"its images are not those of the data set '{printable(protocol.dataset)}' here")
         self.index, self.classes = dataset.test_index[: protocol.samples], len(dataset.classes)
         self.x, self.y = dataset.test.take(0, protocol.samples, CPU)

@@ -29,7 +29,7 @@ from bench.board.bundle import (
     outcomes_file,
     read_json,
 )
-from bench.board.judging import images_hash, running, worst_case
+from bench.board.judging import running, worst_case
 from bench.board.model_files import ModelFiles, used_files
 from bench.board.submissions import ENTRY_FILE, MAX_CHARACTERS, check_folder, check_size, is_web_address
 from bench.config.catalog import SHIPPED, Registry
@@ -169,10 +169,9 @@ class Packing:
             found = list(_own_protocols(matrix.dataset, attacks, model.spec, len(dataset.test)))
         if not found:
             raise InputError("nothing to pack: that takes a protocol, or a threat with an eps on source images")
-        hashes = {each: images_hash(dataset, each.samples) for each in found}
-        for protocol in (each for each in found if each.sha256 not in (None, hashes[each])):
-            raise InputError(f"the data set '{protocol.dataset}' here does not hold the images of {protocol.name}")
-        return [replace(each, sha256=hashes[each]) for each in found]
+        for protocol in found:
+            protocol.check_images(dataset)
+        return [replace(each, sha256=each.images_hash(dataset)) for each in found]
 
     def _attack(
         self, matrix: ResolvedMatrix, model: ModelEntry, loader: ModelLoader, protocols: list[Protocol]

@@ -8,6 +8,7 @@ from bench.board.standings import Standings
 from bench.board.submissions import printable
 from bench.config.protocols import Protocol
 from bench.report.templating import environment, write_text
+from bench.scoring.outcomes import interval
 from bench.scoring.wording import ball_name, listing
 
 _KNOWLEDGE = {"weights": "the weights", "key": "the key", "data": "training data"}
@@ -16,6 +17,7 @@ _KNOWLEDGE = {"weights": "the weights", "key": "the key", "data": "training data
 def write_site(standings: Standings, title: str, folder: Path) -> Path:
     templates = environment(autoescape=True)
     templates.filters.update(settings=_settings, printable=printable, percent=lambda rates: f"{100 * rates.mean():.1f}")
+    templates.filters.update(interval=lambda rates: "{:.1f} to {:.1f}".format(*interval(rates)))
     template = templates.get_template("leaderboard.html")
     page = template.render(title=title, boards=standings.boards(), refused=standings.refused)
     return write_text(folder / "index.html", page)

@@ -1,21 +1,22 @@
-"""From a folder of submissions and the maintainer's verdicts, to the rows of each board. No bundle's code runs."""
+"""From submissions, verdicts and the maintainer's own runs, to the rows of each board. No bundle's code runs."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from bench.board.baselines import Baseline, read_baselines
 from bench.board.bundle import MANIFEST, Bundle, Result
 from bench.board.challenges import Challenged, is_challenge, read_challenge
-from bench.board.submissions import Challenge, RefusedError, keep_apart, printable
+from bench.board.submissions import Challenge, Description, RefusedError, keep_apart, printable
 from bench.board.verdicts import Judged, Measured, Verdict, verdicts_on
 from bench.config.catalog import Registry
 from bench.config.matrix import COMMAND_LINE
 from bench.config.protocols import Protocol, read_protocol
 from bench.errors import InputError
 from bench.scoring.flags import PREVENT_RANK, in_order
-from bench.scoring.outcomes import Rates, beats, interval
+from bench.scoring.outcomes import Rates, beats
 from bench.scoring.ranking import Place
 from bench.workspace import Workspace
 
@@ -34,6 +35,22 @@ class Standing:
     place: Place = field(default_factory=lambda: Place(None, []))
 
     @property
+    def name(self) -> str:
+        return self.bundle.folder.name
+
+    @property
+    def description(self) -> Description:
+        return self.bundle.description
+
+    @property
+    def evidence(self) -> str:
+        return "verified" if self.verdict else "self-reported"
+
+    @property
+    def trials(self) -> int:
+        return self.measured.trials
+
+    @property
     def claimed(self) -> Rates:
         return self.bundle.outcomes[self.result.protocol.name].robust
 
@@ -44,10 +61,6 @@ class Standing:
     @property
     def robust(self) -> Rates:
         return self.measured.robust
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        return interval(self.robust)
 
     @property
     def ranks(self) -> bool:
@@ -64,27 +77,34 @@ class Standing:
 class Board:
     protocol: Protocol
     is_known: bool  # the maintainer's registry defines it
-    rows: list[Standing]
+    rows: list[Standing | Baseline]
 
     def rank(self) -> None:
         """A number that nobody has confirmed stands below all that somebody has."""
-        self.rows.sort(key=lambda row: (not row.ranks, not row.verdict, -row.robust.sum(), -row.clean.sum()))
+        self.rows.sort(key=lambda row: (-row.robust.sum(), -row.clean.sum()))
+        self.rows.sort(key=lambda row: (not row.ranks, row.evidence == "self-reported"))
         ranked = {row: row.robust for row in self.rows if row.ranks}
         for row, robust in ranked.items():
             rivals = {other: beats(ranked[other], robust) for other in ranked if other is not row}
             tied = [other for other, wins in rivals.items() if not wins and not beats(robust, ranked[other])]
-            row.place = Place(1 + sum(rivals.values()), [other.bundle.folder.name for other in tied])
+            row.place = Place(1 + sum(rivals.values()), [other.name for other in tied])
 
 
 class Standings:
-    def __init__(self, folder: Path, workspace: Workspace) -> None:
-        keep_apart(workspace, folder)
-        self.folder, self.workspace, self.registry = folder, workspace, Registry(workspace.registry)
+    def __init__(self, folder: Path | None, matrices: Sequence[str], workspace: Workspace) -> None:
+        if folder:
+            keep_apart(workspace, folder)
+        self.workspace, self.registry = workspace, Registry(workspace.registry)
         names = self.registry.sections["protocols"]
         self.protocols = {name: read_protocol(self.registry, name, COMMAND_LINE) for name in names}
         self.refused: dict[str, str] = {}  # the reason, by folder
         self.unjudged: list[Path] = []
         self._rows: dict[str, dict[str, Standing]] = {}  # by folder and protocol
+        self._baselines = read_baselines(workspace, matrices, list(self.protocols.values()))
+        if folder:
+            self._read_submissions(folder)
+
+    def _read_submissions(self, folder: Path) -> None:
         paths = sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith("."))
         if not paths or is_challenge(folder) or (folder / MANIFEST).exists():
             raise InputError(f"{folder} must hold the entries as its subfolders, each as `bench pack` wrote it")
@@ -107,7 +127,9 @@ class Standings:
 
     def boards(self) -> list[Board]:
         """The registry's protocols that have an entry, and then each other setting that entries share."""
-        rows: dict[tuple[bool, Protocol], list[Standing]] = defaultdict(list)
+        rows: dict[tuple[bool, Protocol], list[Standing | Baseline]] = defaultdict(list)
+        for baseline in self._baselines:
+            rows[True, baseline.protocol].append(baseline)
         for row in (row for by_protocol in self._rows.values() for row in by_protocol.values()):
             protocol, is_known = row.result.protocol, row.result.protocol.name in row.bundle.known
             rows[is_known, self.protocols[protocol.name] if is_known else replace(protocol, title="")].append(row)
@@ -123,7 +145,7 @@ class Standings:
         try:
             yield
         except (InputError, RefusedError, OSError) as error:
-            reason = str(error).replace(str(self.folder / path.name), path.name)
+            reason = str(error).replace(str(path), path.name)
             self.refused[printable(path.name)] = printable(reason)[:500]
 
     def _entry(self, bundle: Bundle) -> dict[str, Standing]:

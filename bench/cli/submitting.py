@@ -129,25 +129,39 @@ def rejudge(
 
 
 @click.command()
-@click.argument("folder", type=_FOLDER, default="entries")
+@click.argument("folder", type=_FOLDER, required=False)
+@click.option("--matrix", "matrices", multiple=True, metavar="NAME", help="Add its stored rows. May be repeated.")
 @click.option("--title", default="Leaderboard", show_default=True)
 @click.option("--trust-code", is_flag=True, help="First rejudge all that has no verdict, which runs its code.")
 @_sample
 @_device
 @with_workspace
-def board(folder: Path, title: str, trust_code: bool, sample: int, device: str | None, workspace: Workspace) -> None:
-    """Build a static site from the bundles and challenges in FOLDER. Exits with 1 if it had to leave any out."""
+def board(
+    folder: Path | None,
+    matrices: tuple[str, ...],
+    title: str,
+    trust_code: bool,
+    sample: int,
+    device: str | None,
+    workspace: Workspace,
+) -> None:
+    """Build a static site from the bundles and challenges in FOLDER, and from your own runs.
+
+    Without FOLDER or --matrix it reads `entries`. Exits with 1 if it had to leave a submission out.
+    """
     from bench.board.site import write_site
     from bench.board.standings import Standings
 
-    standings = Standings(folder, workspace)
+    if not folder and not matrices:
+        folder = Path("entries").resolve()
+    standings = Standings(folder, matrices, workspace)
     if trust_code and standings.unjudged:
         options: dict[str, object] = {"out": workspace.out, "data": workspace.data, "registry": workspace.registry}
         options |= {"sample": sample, "device": device}
         given = [f"--{name}={value}" for name, value in options.items() if value]
         for path in standings.unjudged:  # a process each, so that what one model does to torch cannot reach the next
             subprocess.run([sys.executable, "-Pm", "bench", "rejudge", "--trust-code", *given, path], check=False)
-        standings = Standings(folder, workspace)
+        standings = Standings(folder, matrices, workspace)
     click.echo(write_site(standings, title, workspace.reports / "leaderboard"))
     if standings.unjudged:
         names = ", ".join(repr(path.name) for path in standings.unjudged)

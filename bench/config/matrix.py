@@ -166,6 +166,8 @@ class _Resolver:
             for name in source.keys() - known:
                 raise source.at(name).error(unknown("entry of this matrix", name, known))
         tables = {name: declared_table(self.registry, name, self.entry.at("tables")) for name in matrix.tables}
+        protocols = {each.settings: self.threat_name(each) for each in self.protocols}
+        presentation = {"title": matrix.title, "note": matrix.note, "tables": tables, "protocols": protocols}
         return ResolvedMatrix(
             name=self.name,
             dataset=self.dataset,
@@ -173,7 +175,7 @@ class _Resolver:
             models=models,
             attacks=attacks,
             chunk=matrix.chunk,
-            presentation=json.loads(json.dumps({"title": matrix.title, "note": matrix.note, "tables": tables})),
+            presentation=json.loads(json.dumps(presentation)),
         )
 
     def models(self) -> Iterator[ModelEntry]:
@@ -198,7 +200,8 @@ class _Resolver:
 
     def attacks(self) -> Iterator[AttackEntry]:
         for protocol in self.protocols:
-            yield replace(protocol_attack(protocol), samples=self.samples or protocol.samples)
+            samples = self.samples or protocol.samples
+            yield replace(protocol_attack(protocol), threat_name=self.threat_name(protocol), samples=samples)
         for threat_name, attack_names in self.fields.threats.items():
             where = self.entry["threats"].at(threat_name)
             if not attack_names or len(set(attack_names)) < len(attack_names):
@@ -206,6 +209,16 @@ class _Resolver:
             for threat in self.threats(threat_name, where):
                 for name in attack_names:
                     yield from self.attack_entries(threat_name, threat, name, where)
+
+    def threat_name(self, protocol: Protocol) -> str:
+        """A matrix that adds attacks under the protocol's very threat has one board for all, by its own name."""
+        for name, attack_names in self.fields.threats.items():
+            threat, *others = self.threats(name, self.entry["threats"].at(name))
+            threat = replace(threat, knows=tuple(sorted({*threat.knows})))
+            alike = [each for each in self.protocols if each.threat == threat]
+            if alike == [protocol] and not others and "auto" not in attack_names:
+                return name
+        return protocol.name
 
     def threats(self, name: str, where: Place) -> list[Threat]:
         overrides = self.overrides(name).without("defenses")

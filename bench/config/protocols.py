@@ -1,7 +1,11 @@
 """Protocols: the settings under which results from different people can stand on one board."""
 
+import hashlib
+import json
 import re
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+
+import torch
 
 from bench.attacks.core.steps import Step
 from bench.attacks.core.threat import Threat
@@ -9,7 +13,8 @@ from bench.config.catalog import SHIPPED, Attack, Registry
 from bench.config.document import Place, Table, table_of
 from bench.config.fields import convert, fill
 from bench.config.plugin import Plugin
-from bench.datasets.base import Order, Source
+from bench.datasets.base import Dataset, Order, Source
+from bench.errors import InputError
 
 MAX_IMAGES = 100_000
 
@@ -42,6 +47,21 @@ class Protocol:
         """The settings in which `other` departs from this one. Without a hash, any images of that name will do."""
         settled = replace(self, title=other.title, sha256=self.sha256 or other.sha256)
         return [name for name, value in vars(settled).items() if value != getattr(other, name)]
+
+    @property
+    def settings(self) -> str:
+        """All but its title, for a stored matrix to say what it ran."""
+        return json.dumps(asdict(replace(self, title="")), sort_keys=True)
+
+    def images_hash(self, dataset: Dataset) -> str:
+        if len(dataset.test) < self.samples:
+            raise InputError(f"{self.name} has {self.samples:,} images, and the data set only {len(dataset.test):,}")
+        x, y = dataset.test.take(0, self.samples, torch.device("cpu"))
+        return hashlib.sha256(x.contiguous().numpy().tobytes() + y.long().numpy().tobytes()).hexdigest()
+
+    def check_images(self, dataset: Dataset) -> None:
+        if self.sha256 and self.sha256 != self.images_hash(dataset):
+            raise InputError(f"the data set '{self.dataset}' here does not hold the images of {self.name}")
 
     def attack(self) -> Attack:
         """The shipped `auto`, whatever a registry calls by that name."""

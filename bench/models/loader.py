@@ -229,22 +229,24 @@ class ModelLoader:
         self, spec: ModelSpec, defense: Defense, parts: str, secret: bytes, seed: int, images: int | None = None
     ) -> list[Checkpoint]:
         assert spec.recipe is not None
-        shared_code = self.ids.users_code(spec.network.source_module()), *filter(None, [parts])
-        return [
-            Checkpoint(
+        network_code, checkpoints = self.ids.users_code(spec.network.source_module()), []
+        for index, member in enumerate(_members(defense)):
+            trained, its_parts = (Standard(), "") if _trains_as_standard(member) else (member, parts)
+            defense_code = self.ids.users_code(type(trained).__module__, True)
+            checkpoint = Checkpoint(
                 folder=self.workspace.checkpoints,
                 dataset=self.dataset(spec),
                 network=spec.network,
                 recipe=spec.recipe,
-                defense=member,
+                defense=trained,
                 secret=member_secret(secret, index),
                 seed=seed_for("member", seed, index) if index else seed,
-                users_code=(self.ids.users_code(type(member).__module__, True), *shared_code),
+                users_code=(defense_code, network_code, *filter(None, [its_parts])),
                 images=images,
                 keep_stale=self.keep_stale,
             )
-            for index, member in enumerate(_members(defense))
-        ]
+            checkpoints.append(checkpoint)
+        return checkpoints
 
     def _networks(self, spec: ModelSpec, inputs: list[Inputs]) -> list[Network]:
         """With the user's weights. If there are none, untrained ones: the first, and any that a member adapts."""
@@ -264,6 +266,12 @@ class ModelLoader:
 def _members(defense: Defense) -> tuple[Defense, ...]:
     with seeded(CPU, "members"):  # as in `_assembled`, since a member may make a module with random weights
         return defense.members()
+
+
+def _trains_as_standard(defense: Defense) -> bool:
+    """If so, it shares the checkpoint of the undefended network."""
+    kind = type(defense)
+    return defense.test_time and kind.loss is Defense.loss and kind.adapt is Defense.adapt
 
 
 def _assembled(defense: Defense, networks: list[Network], data: Dataset, secret: bytes, device: torch.device) -> Model:

@@ -33,6 +33,8 @@ def validate(matrix: ResolvedMatrix, loader: ModelLoader, selection: Selection) 
     selection.check(matrix)
     for model in matrix.models:
         validate_model(model.spec, loader)
+    for protocol in matrix.protocols:
+        protocol.check_images(loader.dataset(matrix.models[0].spec))
 
 
 def validate_model(spec: ModelSpec, loader: ModelLoader) -> None:

@@ -65,6 +65,11 @@ class StoredMatrix:
         return dict(self.presentation.get("test_images", {}))
 
     @property
+    def protocols(self) -> dict[str, str]:
+        """By the settings of each protocol that it ran, the name of the threat whose rows those are."""
+        return dict(self.presentation.get("protocols", {}))
+
+    @property
     def shows_images(self) -> bool:
         return not self.presentation.get(NO_IMAGES)
 

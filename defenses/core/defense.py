@@ -34,6 +34,8 @@ class Defense:
     # A promise that `loss` launches the same kernels for every batch and never reads a value back, so that a GPU may
     # replay it from a CUDA graph. It is not inherited.
     replayable: ClassVar[bool] = False
+    # Whether it is added to a network that was trained without it.
+    test_time: ClassVar[bool] = False
 
     def validate(self, shape: Shape) -> None:
         """Raise ValueError, naming the fix, if images of this shape cannot be defended."""
@@ -68,7 +70,7 @@ class Defense:
 
     def loss(self, classifier: Classifier, x: Tensor, y: Tensor, rng: torch.Generator) -> Tensor:
         """The training loss of a batch of augmented source images."""
-        return functional.cross_entropy(classifier(x, rng), y)
+        return functional.cross_entropy(classifier.network(x) if self.test_time else classifier(x, rng), y)
 
     def deploy(self, classifier: Classifier) -> Classifier:
         """Put the key into a copy of the trained weights. That copy is what a thief gets, and it is never stored."""

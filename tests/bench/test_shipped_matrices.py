@@ -18,6 +18,7 @@ SHORT = {
 }
 TINY = """
 datasets: {tiny: {use: npz, path: tiny.npz}}
+protocols: {tiny: {version: 1, dataset: tiny, samples: 4, threat: stolen-weights, effort: 0.001}}
 recipes: {tiny: {network: ./thin.py:make, epochs: 1, batch_size: 8}}
 """
 THIN = """
@@ -49,6 +50,7 @@ def test_every_name_in_a_shipped_matrix_resolves(name):
 def scaled_down(study):
     """The --set options that shrink a matrix to seconds."""
     settings = {"matrix.dataset": "tiny", "matrix.recipe": "tiny"}
+    settings |= {"matrix.protocol": "tiny"} if study.protocols else {}
     settings |= {f"{subject.entry}.recipe": "tiny" for subject in study.models}
     for trial in study.attacks:
         names = {name for step in trial.attack for name in field_names(step.cls)}

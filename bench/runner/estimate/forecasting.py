@@ -43,7 +43,8 @@ def forecast(matrix: ResolvedMatrix, loader: ModelLoader, selection: Selection) 
     plan = planner.plan()
     stored = {entry.key: min(entry.samples, planner.counts[entry.cell or ""]) for entry in plan.entries}
     untested = {task.cell for job in planner.due_tests(plan) for task in job.tasks}
-    training = sum(paces[job.spec].training * _training_images(job, loader) for job in plan.train)
+    by_checkpoint = {loader.checkpoints(job.spec)[job.member].current: job for job in plan.train}  # some are shared
+    training = sum(paces[job.spec].training * _training_images(job, loader) for job in by_checkpoint.values())
     times = AttackTimes(loader, paces, planner.counts)
     try:
         likely, most = (times.total(plan, untested, all_survive) for all_survive in (False, True))

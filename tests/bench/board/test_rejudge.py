@@ -16,7 +16,6 @@ from safetensors.torch import load_file, save_file
 
 from bench import write_key_file
 from bench.board import chance
-from bench.board.judging import images_hash
 from bench.config.catalog import Registry
 from bench.config.matrix import COMMAND_LINE
 from bench.config.protocols import read_protocol
@@ -336,4 +335,4 @@ def test_the_shipped_protocols_hold_the_first_images_of_cifar10(cifar10_folder):
     source = protocols[0].source(registry, COMMAND_LINE).instance
     dataset = source.load(cifar10_folder).in_order(source.order)
     assert dataset.test.labels[:10].tolist() == [3, 8, 8, 0, 6, 6, 1, 6, 3, 1]
-    assert {each.sha256 for each in protocols} == {images_hash(dataset, 1000)}
+    assert {each.sha256 for each in protocols} == {each.images_hash(dataset) for each in protocols}
