@@ -138,9 +138,6 @@ class _ModelPlanner:
         self.stale = any(checkpoint.stale for checkpoint in self.checkpoints)
         ids = [self.address, *(checkpoint.current.name for checkpoint in self.checkpoints)]
         self.failure = next((planner.failed[id] for id in ids if id in planner.failed), None)
-        pixels = self.dataset.shape[1] * self.dataset.shape[2]
-        fitting = (2000 if self.loader.device.type == "cuda" else 250) * 32 * 32 // max(pixels, 32 * 32)
-        self.chunk = planner.matrix.chunk or max(10, fitting // 10 * 10)
         self.tasks: dict[str, dict[str, Task]] = defaultdict(dict)  # by attack, then by cell
         self.attacks: dict[str, AttackEntry] = {}
         self.tests: list[PlantedTask] = []
@@ -196,7 +193,7 @@ class _ModelPlanner:
         if self.address and (start := self.planner.counts[self.clean]) < samples:
             earlier = sum(record.provenance.address == self.address for record in self.planner.records)
             common |= {"address": self.address, "record": self.record, "earlier": earlier}
-            self.plan.examine.append(ExamineJob(**common, start=start, stop=samples, chunk=self.chunk))
+            self.plan.examine.append(ExamineJob(**common, start=start, stop=samples, chunk=self.chunk()))
 
     def attack_job(self, attack: str) -> AttackJob:
         assert self.traits is not None
@@ -212,8 +209,15 @@ class _ModelPlanner:
             tasks=tasks,
             clean=self.clean,
             earlier={id: cell.outcomes for id, cell in (store.cells(cells) if store else {}).items()},
-            chunk=self.chunk,
+            chunk=self.chunk(of_suite=any(task.previous for task in tasks)),
         )
+
+    def chunk(self, of_suite: bool = False) -> int:
+        """A suite's stages start on a few percent of a chunk, so it gets 100 images up to a size of 224 x 224."""
+        pixels = self.dataset.shape[1] * self.dataset.shape[2]
+        usual = (2000 if self.loader.device.type == "cuda" else 250) * 32**2 // max(pixels, 32**2)
+        for_samples = 100 * 224**2 // max(pixels, 224**2) if of_suite else 0
+        return self.planner.matrix.chunk or max(10, usual, for_samples) // 10 * 10
 
     def entries_or_failure(self, attack: AttackEntry, selected: bool) -> list[Entry]:
         try:
