@@ -24,7 +24,7 @@ from benchmarks.clock import OutOfTime, capped
 from benchmarks.rig import Cases, Rig, Row
 from benchmarks.sizes import PRESETS, Sizes
 
-PARTS = ("attacks", "auto", "keys", "training", "utilization", "matrix", "transforms", "survey")
+PARTS = ("attacks", "auto", "keys", "training", "utilization", "matrix", "pretrained", "transforms", "survey")
 _SECONDS = click.FloatRange(min=0, min_open=True)
 
 
@@ -60,9 +60,9 @@ def main(
 ) -> None:
     """Time the cases that PATTERNS name, in that order, such as `keys` or 'attacks/pgd*/art'. By default, all.
 
-    The parts are attacks, auto, keys, training, utilization, matrix, transforms and survey. `ratio` is a peer's time
-    over ours, and shares are percentages. Exits with 1 if a case failed. benchmarks/requirements.txt says how to
-    install the peers.
+    The parts are attacks, auto, keys, training, utilization, matrix, pretrained, transforms and survey. `ratio` is a
+    peer's time over ours, and shares are percentages. Exits with 1 if a case failed. benchmarks/requirements.txt says
+    how to install the peers.
     """
     deadline, sizes = time.perf_counter() + (seconds or math.inf), _sizes(PRESETS[size][device.type], settings)
     with TemporaryDirectory() as scratch, plain_float32(float32):

@@ -21,6 +21,7 @@ from bench.attacks.core.ball import Ball, Norm
 from bench.defenses.core.network import Network
 from benchmarks.cases import Case
 from benchmarks.peers import PEERS
+from benchmarks.pretrained import class_photos
 from benchmarks.published import PUBLISHED, load_published
 from benchmarks.rig import Cases, Rig, Row, percent, predict, versus
 
@@ -51,7 +52,7 @@ def panel(rig: Rig) -> dict[str, Member]:
         lacks = None if rig.weights and (rig.weights / f"{name}.safetensors").exists() else "--weights"
         members[name] = Member(partial(_ours, rig, name), 64, {"linf": 8 / 255, "l2": 0.5}, lacks)
     photos, lacks = folder("BENCH_CLASS_PHOTOS")
-    members["resnet50"] = Member(partial(_resnet50, photos), 8, {"linf": 0.15 / 255, "l2": 0.065}, lacks)
+    members["resnet50"] = Member(partial(_resnet50, photos), 32, {"linf": 0.15 / 255, "l2": 0.065}, lacks)
     return members
 
 
@@ -82,7 +83,7 @@ def _resnet50(folder: Path) -> Loaded:
     import timm
 
     body = timm.create_model("resnet50.a1_in1k", pretrained=True)
-    files = sorted(folder.glob("*/*.*"), key=lambda path: path.name)
+    files = class_photos(folder)
     photos = (functional.resize(Image.open(path).convert("RGB"), [_PHOTO_SIDE] * 2) for path in files)
     x, y = torch.stack(list(map(functional.to_tensor, photos))), torch.tensor([int(path.parent.name) for path in files])
     return Network(body, body.pretrained_cfg["mean"], body.pretrained_cfg["std"]).freeze(), x, y

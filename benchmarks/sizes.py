@@ -22,6 +22,7 @@ class Sizes:
     searches: int = 9
     queries: int = 5000
     panel_images: int | None = None  # for `auto`, in place of each model's own number
+    photos: int = 16  # for the pretrained networks at 224 pixels
     # Algorithms 2 to 4.
     block: int = 4
     sweeps: int = 10
@@ -111,6 +112,7 @@ _TINY = replace(
     _SHORT_CPU,
     repeat_seconds=0,
     pgd_images=8,
+    photos=2,
     images=4,
     slow_images=2,
     steps=10,
