@@ -92,7 +92,9 @@ def _resnet50(folder: Path) -> Loaded:
 def _auto(load: Callable[[], Loaded], ball: Ball) -> Row:
     network, x, y = load()
     threat = bench.Threat(knows=("weights", "key"), norm=ball.norm, eps=ball.eps)
-    evaluate = partial(bench.evaluate, network, threat=threat, device=x.device)
+    evaluate = partial(
+        bench.evaluate, network.body, normalize=(network.mean, network.std), threat=threat, device=x.device
+    )
     evaluate(x[:2], y[:2], attacks="fgsm")  # loads the libraries
     started = time.perf_counter()
     row = evaluate(x, y).set_index("attack").loc["auto"]

@@ -44,7 +44,9 @@ def _compare(rig: Rig, model: str) -> Row:
     x = torch.stack([read(Image.open(path).convert("RGB")) for path in files]).to(rig.device)
     y = torch.tensor([int(path.parent.name) for path in files], device=rig.device)
     threat = bench.Threat(knows=("weights", "key"), eps=_EPS)
-    evaluate = partial(bench.evaluate, network, threat=threat, device=rig.device)
+    evaluate = partial(
+        bench.evaluate, body, normalize=(config["mean"], config["std"]), threat=threat, device=rig.device
+    )
     evaluate(x[:2], y[:2], attacks="fgsm")  # loads the libraries
     ours = timed(lambda: evaluate(x, y, attacks="pgd-50").set_index("attack").loc["pgd-50"])
     theirs = timed(partial(PEERS["torchattacks"].run, Case(attack="pgd", eps=_EPS, steps=50), network, x, y))

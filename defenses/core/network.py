@@ -84,10 +84,19 @@ class Network(nn.Module):
         return self
 
     def lay_out(self, memory_format: torch.memory_format) -> None:
-        self.memory_format = memory_format
+        for network in self._networks():
+            network.memory_format = memory_format
         for weight in self.parameters():
             if weight.ndim == 4:
                 weight.data = weight.data.to(memory_format=memory_format)
+
+    def set_bfloat16(self, enabled: bool) -> None:
+        for network in self._networks():
+            network.use_bfloat16 = enabled
+
+    def _networks(self) -> list["Network"]:
+        """Itself and any inside it, as in a model from `bench.load_model`, which would undo its settings."""
+        return [module for module in self.modules() if isinstance(module, Network)]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`to`, `float` and the like also reach the tensors that torch does not know of."""

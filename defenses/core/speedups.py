@@ -41,7 +41,7 @@ class Speedup:
 
 
 CHANNELS_LAST = Speedup("channels-last", lambda network: network.lay_out(torch.channels_last))
-BFLOAT16 = Speedup("bfloat16", lambda network: setattr(network, "use_bfloat16", True), _ROUNDED)
+BFLOAT16 = Speedup("bfloat16", lambda network: network.set_bfloat16(True), _ROUNDED)
 TF32 = Speedup("tf32", lambda network: None, _ROUNDED)  # a setting of torch's, which `FastModel` makes for each pass
 
 _copies: WeakKeyDictionary[Network, dict[tuple[Speedup, ...], Network | None]] = WeakKeyDictionary()

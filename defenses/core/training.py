@@ -68,7 +68,7 @@ class Training:
 
     def _use(self, speedups: tuple[Speedup, ...]) -> None:
         self.speedups = speedups
-        self.network.use_bfloat16 = False
+        self.network.set_bfloat16(False)
         self.network.lay_out(torch.contiguous_format)
         for speedup in speedups:
             speedup.apply(self.network)

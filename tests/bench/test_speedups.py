@@ -10,6 +10,7 @@ from bench.attacks.gradient.fmn import FMN
 from bench.defenses import Defense
 from bench.defenses.core import speedups
 from bench.defenses.core.architectures import is_built_in, small
+from bench.defenses.core.network import Network
 from bench.defenses.core.recipe import Recipe
 from bench.defenses.core.training import Training
 from bench.defenses.standard import Standard
@@ -24,6 +25,17 @@ def test_what_was_used_is_recorded_and_float32_uses_nothing():
     assert worst(Tied())["speedups"] == "bfloat16 channels-last"
     assert assert_known(Tied(), float32=True)["speedups"] == ""
     assert not speedups.is_plain_float32()
+
+
+def test_a_network_of_ours_inside_the_model_runs_in_the_precision_that_is_recorded():
+    precisions = set()
+
+    def watching(net, x):
+        precisions.add(torch.is_autocast_enabled("cpu"))
+        return net(x)
+
+    assert "bfloat16" in worst(Network(Around(watching)))["speedups"]
+    assert precisions == {False, True}
 
 
 def test_a_speed_up_that_fails_late_is_dropped():
