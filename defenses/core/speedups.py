@@ -133,15 +133,19 @@ class FastModel:
         return self.run(function, x, gradients)
 
     def check(self, x: Tensor, gradients: bool) -> None:
-        """Keep all the speed-ups if they pass together, and else each that passes beside those kept before it."""
+        """Keep the speed-ups up to one that fails, and then each later one that passes beside those kept.
+
+        The search starts from the end, where those that round are, which fail most often.
+        """
         if not self.speedups:
             return
         expected = self._call(lambda model: self._sample(model, x, gradients), ())
-        if not self._agrees(self.speedups, x, gradients, expected):
-            candidates, self.speedups = self.speedups, ()
-            for candidate in candidates:
-                if self._agrees((*self.speedups, candidate), x, gradients, expected):
-                    self.speedups += (candidate,)
+        candidates = self.speedups
+        while self.speedups and not self._agrees(self.speedups, x, gradients, expected):
+            self.speedups = self.speedups[:-1]
+        for candidate in candidates[len(self.speedups) + 1 :]:
+            if self._agrees((*self.speedups, candidate), x, gradients, expected):
+                self.speedups += (candidate,)
 
     def _call(self, function: Callable[[Model], T], speedups: tuple[Speedup, ...]) -> T:
         model = self.plain.with_networks(_fast_copy(member.network, speedups) for member in self.plain.members)
