@@ -6,11 +6,9 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
-
-Result = TypeVar("Result")
 
 _MOST_RUNS = 3
 _RING_AGAIN = 0.5  # seconds
@@ -20,13 +18,13 @@ class OutOfTime(BaseException):
     """Not an `Exception`, which the harness would take for a failed cell and carry on."""
 
 
-class Timed(NamedTuple, Generic[Result]):
+class Timed[Result](NamedTuple):
     seconds: float  # the fastest run
     first_seconds: float
     result: Result  # of the first run
 
 
-def timed(work: Callable[[], Result], repeat_seconds: float = 0, cpu_time: bool = False) -> Timed[Result]:
+def timed[Result](work: Callable[[], Result], repeat_seconds: float = 0, cpu_time: bool = False) -> Timed[Result]:
     """Runs the work again, up to three times, while the total is below `repeat_seconds`."""
     now = time.process_time if cpu_time else _now
     times: list[float] = []

@@ -44,3 +44,9 @@ def linear_model(shape, classes):
 def accuracy(model, x, y, seed=0):
     """In percent."""
     return 100 * (model.predict(x, torch.Generator(x.device).manual_seed(seed)) == y).float().mean().item()
+
+
+def exported(module, shape):
+    """As `torch.export.load(path).module()` gives it, for batches of any size."""
+    batch = {0: torch.export.Dim.AUTO}
+    return torch.export.export(module.eval(), (torch.rand(2, *shape),), dynamic_shapes=(batch,)).module()

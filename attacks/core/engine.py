@@ -61,14 +61,11 @@ class Engine:
         if self._is_first_gradient:
             self._is_first_gradient = False
             self._note_useless(result.gradient)
-        result.gradient.nan_to_num_(nan=0.0, posinf=0.0, neginf=0.0)
-        return result
+        return _made_finite(result)
 
     def unfolded_gradient(self, x: Tensor, loss: Loss, *arguments: Tensor) -> Evaluation:
         """The same, but the loss sees any reject column, and a label may be a rejection."""
-        result = self._gradient(x, loss, arguments, fold=False)
-        result.gradient.nan_to_num_(nan=0.0, posinf=0.0, neginf=0.0)
-        return result
+        return _made_finite(self._gradient(x, loss, arguments, fold=False))
 
     @torch.no_grad()
     def can_reject(self, x: Tensor) -> bool:
@@ -163,6 +160,11 @@ class Engine:
         self.view.notes.gradients += len(flat)
         self.view.notes.zero_gradients += int((flat == 0).all(1).sum())
         self.view.notes.non_finite_gradients += int((~flat.isfinite()).any(1).sum())
+
+
+def _made_finite(result: Evaluation) -> Evaluation:
+    """Not in place, since the gradient of a sum is one number, expanded."""
+    return result._replace(gradient=result.gradient.nan_to_num(nan=0.0, posinf=0.0, neginf=0.0))
 
 
 def _off_edges(x: Tensor) -> Tensor:

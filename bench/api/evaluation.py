@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -50,7 +50,6 @@ _NAME = "evaluate"
 _INSPECTED_IMAGES = 8
 _HERE = Place(Path("bench.evaluate"))
 
-T = TypeVar("T")
 Eps = float | str | Sequence[float | str] | None
 OneAttack = str | Step | Sequence[Step]
 Attacks = OneAttack | Sequence[OneAttack] | Mapping[str, OneAttack]
@@ -171,7 +170,7 @@ def _isolated(device: torch.device) -> Iterator[None]:
         torch.set_default_dtype(dtype)
 
 
-def _frozen_copy(original: T, name: str) -> T:
+def _frozen_copy[T](original: T, name: str) -> T:
     try:
         twin = deep_copy(original)
     except Exception as error:

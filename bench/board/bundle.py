@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
-from typing import Annotated, Literal, Self, TypeVar
+from typing import Annotated, Literal, Self
 from urllib.request import urlopen
 
 import numpy as np
@@ -52,9 +52,6 @@ Count = Annotated[int, Field(ge=0, lt=2**63)]
 
 class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, frozen=True)
-
-
-S = TypeVar("S", bound=Strict)
 
 
 class File(Strict):
@@ -117,7 +114,7 @@ def images_file(protocol: Protocol) -> str:
     return f"adversarial/{protocol.name}.npz"
 
 
-def read_json(cls: type[S], path: Path) -> S:
+def read_json[S: Strict](cls: type[S], path: Path) -> S:
     if path.stat().st_size > MAX_JSON_BYTES:
         raise InputError(f"{path} may hold at most {MAX_JSON_BYTES:,} bytes")
     try:

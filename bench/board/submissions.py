@@ -7,7 +7,7 @@ import unicodedata
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,8 +23,6 @@ MAX_FILES = 10_000
 MAX_CHARACTERS = 300  # of a hand-written value
 ENTRY_FILE, CHALLENGE_FILE, CHALLENGE_IMAGES = "entry.yaml", "challenge.yaml", "images.npz"
 _REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}  # they would reach the text that follows
-
-T = TypeVar("T")
 
 
 class RefusedError(Exception):
@@ -78,7 +76,7 @@ class Challenge(_HandWritten):
             raise ValueError("entry must be the name of a folder beside this one")
 
 
-def read_hand_written(cls: type[T], path: Path) -> T:
+def read_hand_written[T](cls: type[T], path: Path) -> T:
     document = read_document(path, path.name)
     keys = {known_as(key, field_names(cls)): key for key in document}  # `Extra data` is extra_data
     if len(keys) < len(document):

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_type_hints
+from typing import Any, get_args, get_type_hints
 
 from pydantic import ValidationError
 from torch import nn
@@ -15,14 +15,12 @@ from bench.config.document import Place, Table
 from bench.config.spelling import respelled, validated
 from bench.errors import unknown
 
-T = TypeVar("T")
-
 
 def field_names(cls: Any) -> set[str]:
     return {field.name for field in dataclasses.fields(cls) if field.init}
 
 
-def fill(cls: type[T], table: Table, also_known: set[str] | None = None, given: Mapping[str, Any] = {}) -> T:
+def fill[T](cls: type[T], table: Table, also_known: set[str] | None = None, given: Mapping[str, Any] = {}) -> T:
     """Raises InputError at the line of a key that is unknown, mistyped, or refused by the class itself."""
     values = read_fields(cls, table, also_known, given)
     try:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, cast
 
 from bench.config.builtin import BUILTIN
 from bench.config.document import Place, Table
@@ -13,11 +13,9 @@ from bench.defenses.core.parts import CPU
 from bench.defenses.core.seeding import seeded
 from bench.errors import unknown
 
-T = TypeVar("T")
-
 
 @dataclass(eq=False)
-class Plugin(Generic[T]):
+class Plugin[T]:
     """An entry with `use:` and parameters. It travels to workers as that text, and each imports it anew."""
 
     section: str

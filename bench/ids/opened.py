@@ -118,4 +118,4 @@ def _report_reads(module: object, name: str, parameter: str) -> None:
 # On import, so that it comes before a plugin's `from safetensors import safe_open`.
 for _module in (safetensors, safetensors.numpy, safetensors.torch):
     _report_reads(_module, "safe_open", "filename")
-_report_reads(torch.jit, "load", "f")
+_report_reads(torch.export, "load", "f")

@@ -67,13 +67,17 @@ def _read(path: Path) -> Mapping[Any, Any]:
     is_safetensors = start[5:9] == b"\0\0\0{"  # the header's length in 64 bits, then the header
     if not is_safetensors and start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
         raise InputError("this is a web page, not weights; open its link in a browser and download the file itself")
+    if path.suffix == ".pt2":
+        raise InputError(
+            "this is an exported program, which holds code; where you trust it, have the function in `network` "
+            "return torch.export.load(path).module(), and set `checkpoint: pretrained`"
+        )
     try:
         content = load_file(path) if is_safetensors else load_without_code(path)
     except Exception as error:  # parsers raise almost anything on damaged bytes, and torch advises an unsafe load
         if "TorchScript" in str(error):
             raise InputError(
-                "this is a TorchScript archive, which holds code; where you trust it, have the function in `network` "
-                "return torch.jit.load(path), and set `checkpoint: pretrained`"
+                "this is a TorchScript archive, which torch no longer opens; with an older torch, save its state_dict()"
             ) from None
         raise InputError(
             "not a whole safetensors or torch.save file. If it was cut short, copy it again. "

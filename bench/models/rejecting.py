@@ -16,11 +16,8 @@ from bench.defenses.core.rejection import reject
 
 def with_reject_column(module: nn.Module, rejects: Rejects | None) -> nn.Module:
     """Alters the module, with a hook, so that the names of its weights stay as they are."""
-    if rejects is None or rejects in ("never", "last-logit"):
-        return module
-    if isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
-        module = nn.Sequential(module)
-    module.register_forward_hook(_AddColumn(rejects))
+    if rejects not in (None, "never", "last-logit"):
+        module.register_forward_hook(_AddColumn(rejects))
     return module
 
 

@@ -29,7 +29,7 @@ def load_without_code(path: Path) -> object:
     """Tensors and plain containers as they were saved, and a placeholder for every other object."""
     with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
         try:
-            # This must come first: it refuses TorchScript and tar archives, which the call below would open.
+            # This must come first: it refuses tar archives, which the call below would open.
             return torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:  # other objects, or another protocol than 2
             file.seek(0)

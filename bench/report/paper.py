@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from bench.report import appendix
 from bench.report.blocks import Block, Figure
@@ -12,8 +11,6 @@ from bench.report.paper_tables import board_table, footnotes, letters, overviews
 from bench.report.templating import environment, write_text
 from bench.report.typesetting import Typeset, latex_cited, latex_text, markdown_text
 from bench.scoring.flags import in_order
-
-B = TypeVar("B", bound=Block)
 
 _PIXELS = "images-"  # starts the name of every file that is drawn from the data set's images
 _FORMATS = {"latex": ("pdf", latex_text), "markdown": ("png", markdown_text)}  # the figures' suffix, and the escape
@@ -83,7 +80,7 @@ def _explained(figure: Figure) -> str:
     return f"{figure.caption} Hollow points have notes: {', '.join(flagged)}.".strip() if flagged else figure.caption
 
 
-def _by_stem(blocks: Sequence[B], prefix: Callable[[B], str]) -> dict[str, B]:
+def _by_stem[B: Block](blocks: Sequence[B], prefix: Callable[[B], str]) -> dict[str, B]:
     """Each block under a file name of its own, made of characters that no format escapes."""
     found: dict[str, B] = {}
     for block in blocks:

@@ -73,7 +73,7 @@ def _fooled_within(entry: Entry, cell: StoredCell, count: int) -> Rates:
     if "distance" in cell.outcomes and cell.trials == 1:
         distances = np.array([np.inf if value is None else value for value in cell.outcomes["distance"][:count]])
         within = np.minimum(within, distances / _CLEARLY_INSIDE)
-    return within
+    return np.asarray(within)
 
 
 def _is_implausible(beaten: int, claims: int, confidence: float) -> bool:

@@ -1,13 +1,12 @@
 """Gradients with respect to images, through any model."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-T = TypeVar("T")
 _MASKED = 1e3  # times the size of the two highest logits
 _BELOW_THE_REST = 10
 
@@ -23,7 +22,7 @@ def input_gradient(value: Tensor, x: Tensor) -> Tensor:
     return torch.zeros_like(x) if x.grad is None else x.grad
 
 
-def allowing_backward(function: Callable[[Tensor], T], x: Tensor) -> T:
+def allowing_backward[T](function: Callable[[Tensor], T], x: Tensor) -> T:
     """`function(x)`, even under `no_grad` if it takes gradients of its own and expects them to be turned on."""
     if torch.is_grad_enabled():
         return function(x)

@@ -2,20 +2,20 @@
 
 import copy
 import functools
+import operator
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from types import CellType, FunctionType, MethodType, ModuleType
-from typing import Any, TypeVar
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-T = TypeVar("T")
 _ATOMS = {type(None), bool, int, float, str}
 
 
-def held(root: object, kind: type[T], closures: bool = True) -> list[T]:
+def held[T](root: object, kind: type[T], closures: bool = True) -> list[T]:
     """The objects of this kind that `root` reaches through attributes, containers and, if asked, closures."""
     seen, waiting = {id(root): root}, deque([root])
     while waiting:
@@ -42,9 +42,6 @@ def _parts(value: object, closures: bool) -> Iterator[object]:
         yield from value.values()
     elif isinstance(value, list | tuple | set | deque):
         yield from sorted(value, key=repr) if isinstance(value, set) else value  # in one order in every process
-    elif isinstance(value, torch.jit.ScriptModule):  # which keeps these in C++
-        yield from (*value.children(), *value.parameters(recurse=False), *value.buffers(recurse=False))
-        return
     yield from getattr(value, "__dict__", {}).values()
 
 
@@ -62,8 +59,7 @@ def _contents(cells: Iterable[CellType]) -> dict[int, object]:
     return found
 
 
-@torch.no_grad()  # TorchScript clones its parameters
-def deep_copy(root: T, memo: dict[int, Any] | None = None) -> T:
+def deep_copy[T](root: T, memo: dict[int, Any] | None = None) -> T:
     """`copy.deepcopy`, after which a hook or lambda that refers to the original refers to the copy."""
     memo = {} if memo is None else memo
     everything = held(root, object)
@@ -82,7 +78,7 @@ def deep_copy(root: T, memo: dict[int, Any] | None = None) -> T:
         return any(id(each) in own or isinstance(each, nn.Module) for each in held(value, object))
 
     def copy_if_own(value: object) -> object:
-        return copy.deepcopy(value, memo) if is_own(value) else value
+        return _with_twins(copy.deepcopy(value, memo), memo) if is_own(value) else value
 
     enclosed = _contents(cell for function in functions for cell in function.__closure__ or ())
     cells = {name: CellType() for name, value in enclosed.items() if is_own(value)}
@@ -95,12 +91,32 @@ def deep_copy(root: T, memo: dict[int, Any] | None = None) -> T:
         twin.__defaults__ = tuple(map(copy_if_own, function.__defaults__ or ())) or None
         twin.__kwdefaults__ = {name: copy_if_own(value) for name, value in keywords.items()}
     for name, cell in cells.items():
-        cell.cell_contents = copy.deepcopy(enclosed[name], memo)
+        cell.cell_contents = copy_if_own(enclosed[name])
     result = copy.deepcopy(root, memo)
-    for value in everything:
-        if isinstance(script := memo.get(id(value)), torch.jit.ScriptModule) and not hasattr(script, "training"):
-            script.training = False  # `torch.jit.freeze` removes it
-    return result
+    if any(isinstance(value, FunctionType) for value in everything):
+        for value in everything:
+            if (copied := memo.get(id(value), value)) is not value:
+                _insert_twins(copied, memo)
+    return cast(T, _with_twins(result, memo))
+
+
+def _insert_twins(copied: Any, memo: dict[int, Any]) -> None:
+    """`copy.deepcopy` keeps a function without looking in the memo, so its twin has to be put in afterwards."""
+    if isinstance(copied, functools.partial):
+        state = copied.func, copied.args, copied.keywords, vars(copied)
+        copied.__setstate__(_with_twins(state, memo))  # type: ignore[attr-defined]
+    tables = [each for each in (copied, getattr(copied, "__dict__", None)) if isinstance(each, dict | list | deque)]
+    for table in tables:
+        for key, value in list(table.items() if isinstance(table, dict) else enumerate(table)):
+            if (twin := _with_twins(value, memo)) is not value:
+                table[key] = twin
+
+
+def _with_twins(value: Any, memo: dict[int, Any]) -> Any:
+    if isinstance(value, tuple):
+        items = [_with_twins(item, memo) for item in value]
+        return value if all(map(operator.is_, items, value)) else getattr(value, "_make", tuple)(items)
+    return memo.get(id(value), value) if isinstance(value, FunctionType) else value
 
 
 def _is_mutable(value: object) -> bool:

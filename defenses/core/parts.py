@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -17,11 +17,10 @@ from bench.defenses.core.modules import deep_copy, freeze, held
 from bench.defenses.core.network import Network
 from bench.defenses.core.seeding import seeded
 
-T = TypeVar("T")
 CPU = torch.device("cpu")
 
 
-def frozen_on(device: torch.device, root: T) -> T:
+def frozen_on[T](device: torch.device, root: T) -> T:
     """A copy of these defenses, with their parts frozen and on the device. Without parts, `root` itself."""
     _gather(root)
     moved: dict[int, Any] = {}
@@ -31,8 +30,6 @@ def frozen_on(device: torch.device, root: T) -> T:
     if not moved and not held(root, nn.Module):
         return root
     twin = deep_copy(root, moved)
-    for module in held(twin, nn.Module):
-        module.to(device)  # TorchScript copies its weights by itself
     freeze(twin)
     return twin
 
@@ -58,9 +55,8 @@ def freezing_others(known: object) -> Iterator[None]:
         if module not in seen and held(module, Tensor):
             seen.update(held(module, nn.Module))
             freeze(module)
-            if isinstance(module, torch.jit.ScriptModule) or _follow_inputs in module._forward_pre_hooks.values():
-                return  # TorchScript takes no hooks
-            module.register_forward_pre_hook(_follow_inputs)
+            if _follow_inputs not in module._forward_pre_hooks.values():
+                module.register_forward_pre_hook(_follow_inputs)
 
     with register_module_forward_pre_hook(adopt):
         yield

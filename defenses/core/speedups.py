@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -19,7 +19,6 @@ from bench.defenses.core.network import Network
 from bench.defenses.core.seeding import seeded
 from bench.observations import Notes
 
-T = TypeVar("T")
 PLAIN_FLOAT32 = "BENCH_FLOAT32"  # an environment variable, so that it reaches workers and a cluster's jobs
 _CHECKED_CALLS = (1, 32, 512)  # an attack's later images may take other paths through the model
 
@@ -113,7 +112,7 @@ class FastModel:
         self._notes = notes or Notes()
         self._calls = Counter[bool]()
 
-    def run(self, function: Callable[[Model], T], x: Tensor, gradients: bool = False) -> T:
+    def run[T](self, function: Callable[[Model], T], x: Tensor, gradients: bool = False) -> T:
         """`function(model)`, which runs the model on `x` and perhaps takes gradients."""
         self._calls[gradients] += 1
         if len(x) and self._calls[gradients] in _CHECKED_CALLS:
@@ -147,7 +146,7 @@ class FastModel:
             if self._agrees((*self.speedups, candidate), x, gradients, expected):
                 self.speedups += (candidate,)
 
-    def _call(self, function: Callable[[Model], T], speedups: tuple[Speedup, ...]) -> T:
+    def _call[T](self, function: Callable[[Model], T], speedups: tuple[Speedup, ...]) -> T:
         model = self.plain.with_networks(_fast_copy(member.network, speedups) for member in self.plain.members)
         with float32_math(TF32 in speedups):
             return function(model)

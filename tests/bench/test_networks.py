@@ -249,3 +249,16 @@ def test_a_checkpoint_that_lacks_the_defenses_own_weights_is_refused():
     write_study("{use: anti-piracy, network: ./nets.py:make, checkpoint: w.pt}")
     with pytest.raises(bench.InputError, match="would leave random"):
         first_row()
+
+
+def test_an_exported_file_gives_the_numbers_of_its_module(tiny):
+    tiny.save_weights(network := tiny.network().eval())
+    tiny.bring(normalize="none")
+    expected = tiny.rows().loc["pgd", ["clean_acc", "robust_acc"]].tolist()
+    program = torch.export.export(network, (torch.rand(2, 3, 8, 8),), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    torch.export.save(program, tiny.folder / "model.pt2")
+    tiny.plugins("def load(): return torch.export.load(HERE / 'model.pt2').module()")
+    tiny.defend("standard", network="./plugins.py:load", checkpoint="pretrained", normalize="none")
+    assert tiny.rows().loc["pgd", ["clean_acc", "robust_acc"]].tolist() == expected
+    tiny.defend("standard", network="./nets.py:make", checkpoint="./model.pt2")
+    assert "torch.export.load" in tiny.cli().output

@@ -1,7 +1,6 @@
 """The planted-example test: on models whose gradients are known to be useful or useless, and as a part of a run."""
 
 import os
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,7 +26,7 @@ from bench.runner.planting import plant
 from benchmarks.published import PUBLISHED, load_published
 from tests.attacks.zoo import Noise, Rounding
 from tests.bench.command import bench as command
-from tests.support import CPU, SECRET
+from tests.support import CPU, SECRET, exported
 
 SHAPE, CLASSES, EPS = (1, 16, 16), 4, 0.02
 SHORT_AUTO = Auto(steps=20, queries=20, draws=4)
@@ -66,11 +65,6 @@ def rounded(inner, x):
     return inner((x * 255).round() / 255)
 
 
-def traced(module):
-    with warnings.catch_warnings(action="ignore"):  # torch has deprecated TorchScript
-        return torch.jit.trace(module, images()[0])
-
-
 FORMS = {
     "linear": network,
     "one logit": lambda: network(1),
@@ -99,10 +93,10 @@ def test_no_example_is_planted_that_holds_at_one_point_alone(batch, trained):
 
 
 @full
-def test_torchscript_is_tested_unless_python_wraps_it():
-    assert evaluate(traced(network()), PGD(steps=5)).loc["PGD", "planted"] == ALL
-    assert evaluate(traced(Wrapper(network(), rounded)), PGD(steps=5)).loc["PGD", "planted"] == NONE
-    assert evaluate(Wrapper(traced(network()), rounded), PGD(steps=5)).loc["PGD", "planted_verdict"] == "n/a"
+def test_an_exported_model_is_tested_unless_python_wraps_it():
+    assert evaluate(exported(network(), SHAPE), PGD(steps=5)).loc["PGD", "planted"] == ALL
+    assert evaluate(exported(Wrapper(network(), rounded), SHAPE), PGD(steps=5)).loc["PGD", "planted"] == NONE
+    assert evaluate(Wrapper(exported(network(), SHAPE), rounded), PGD(steps=5)).loc["PGD", "planted_verdict"] == "n/a"
 
 
 @full

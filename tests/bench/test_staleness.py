@@ -257,19 +257,21 @@ def test_a_file_that_a_plugin_opens_by_itself_counts_by_its_content(tiny, share,
     ("read", "options"),
     [
         ("load_file(self.file)['share']", ["--in-process"]),
-        ("torch.jit.load(self.file).share", ["--in-process"]),
+        ("torch.export.load(self.file).state_dict['share']", ["--in-process"]),
         pytest.param("safe_open(filename=self.file, framework='pt').get_tensor('share')", [], marks=pytest.mark.full),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_file_that_compiled_code_reads_counts_by_its_content(tiny, read, options):
     imports = "from safetensors import safe_open\nfrom safetensors.torch import load_file\n"
     tiny.plugins(imports + scaled(read) + "    file: str = ''")
-    tiny.attack("Scaled", steps=3, file=(file := str(tiny.folder / "weights")))
+    tiny.attack("Scaled", steps=3, file=(file := str(tiny.folder / "weights.pt2")))
     for share in (1, 0):
         module = torch.nn.Identity()
         module.register_buffer("share", torch.tensor(float(share)))
-        torch.jit.script(module).save(file) if "jit" in read else save_file(module.state_dict(), file)
+        if "export" in read:
+            torch.export.save(torch.export.export(module, (torch.ones(1),)), file)
+        else:
+            save_file(module.state_dict(), file)
         tiny.cli(*options)
         assert is_idle(tiny.table().set_index("attack")) == (not share)
 

@@ -40,7 +40,7 @@ from tests.bench.known_model import (
     routed,
     worst,
 )
-from tests.support import new_model
+from tests.support import exported, new_model
 
 pytestmark = pytest.mark.usefixtures("with_bfloat16")
 
@@ -161,11 +161,9 @@ def hooked_by_keyword():
 
 
 MODELS = {
-    "scripted": lambda: torch.jit.script(linear()),
-    "traced": lambda: torch.jit.trace(nn.Sequential(*flipping(), linear()).eval(), X[:2]),
-    "frozen script": lambda: torch.jit.freeze(torch.jit.script(linear().eval())),
+    "exported": lambda: exported(nn.Sequential(*flipping(), linear()), X.shape[1:]),
     "hook with a keyword": hooked_by_keyword,
-    "scripted part": lambda: nn.Sequential(*flipping(), torch.jit.script(linear())),
+    "exported part": lambda: nn.Sequential(*flipping(), exported(linear(), X.shape[1:])),
     "hook": Hooked,
     "state": Accumulating,
     "plain list": Listed,
@@ -176,7 +174,6 @@ MODELS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("name", MODELS)
 def test_a_form_of_module(name):
     assert_known(MODELS[name]())

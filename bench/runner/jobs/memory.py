@@ -2,17 +2,14 @@
 
 import gc
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 
 from bench.defenses.core.memory import is_out_of_memory
 from bench.defenses.core.speedups import forget_copies
 
-T = TypeVar("T")
 
-
-def within_memory(attempt: Callable[[int], T], batch: int) -> T:
+def within_memory[T](attempt: Callable[[int], T], batch: int) -> T:
     """`attempt(batch)`, with the batch halved until it fits.
 
     Every call starts at the full batch, so that a chunk's result does not depend on the chunks before it.

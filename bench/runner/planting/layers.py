@@ -15,7 +15,7 @@ from bench.runner.judge import Judge
 # By the number of a module in `copy_of`'s list. The module that finished last comes last.
 Features = dict[int, Tensor]
 
-_COMPILED = (torch.jit.ScriptModule, fx.GraphModule)  # their copies lose a replaced `forward`
+_COMPILED = fx.GraphModule  # as from `torch.export`; its copies lose a replaced `forward`
 _MOST_VIEWS = 10
 
 

@@ -27,7 +27,7 @@ WEIGHTS = "model/trained/0.safetensors"
 
 
 def test_a_result_that_ran_without_saved_images_is_confirmed_from_another_folder(packed, mine):
-    (row,) = packed[1].query("threat == 'small' and attack == 'worst-case'").itertuples()
+    (row,) = packed[1].query("attack == 'worst-case'").itertuples()
     outcomes = mine.outcomes()
     assert outcomes["index"].tolist() == list(range(60)) and 0 < row.robust_acc < row.clean_acc
     assert 100 * outcomes["attacked"].mean() == pytest.approx(row.robust_acc)
