@@ -49,9 +49,9 @@ def target_batches(
 def open_pairs(table: Tensor, size: int, remaining: Callable[[], Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
     """Batches of the rows and columns of a table, column by column, for as long as `remaining` lists the row.
 
-    Batches are full however few rows remain, so a row may be in one several times.
+    Batches are full however few rows remain, so a row may be in one several times. A negative entry is skipped.
     """
-    waiting = torch.ones_like(table).T.nonzero()
+    waiting = (table >= 0).T.nonzero()
     while len(waiting := waiting[torch.isin(waiting[:, 1], remaining())]):
         yield waiting[:size, 1], waiting[:size, 0]
         waiting = waiting[size:]

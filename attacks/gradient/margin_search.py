@@ -17,6 +17,7 @@ from bench.attacks.gradient.common import Rows, open_pairs
 
 _HEAT_STEPS = 3
 _FINALISTS = 2
+_FAR_BEHIND = 0.25  # of the image's margin; on the calibration models, no restart made up a tenth on the leading class
 _EXPLORING = 0.6  # the share of a run in which the widening and the noise fade
 _LINF_NOISE, _L2_NOISE = 0.5, 5.5  # in units of eps: per value, and as a length
 
@@ -25,7 +26,7 @@ _LINF_NOISE, _L2_NOISE = 0.5, 5.5  # in units of eps: per value, and as a length
 class MarginSearch(Perturb):
     """A few steps towards each wrong class show which come closest. Those then get a run of `steps` each."""
 
-    results_version = 2
+    results_version = 3
 
     steps: int = 30
     classes: int = 9
@@ -57,7 +58,11 @@ class MarginSearch(Perturb):
             heat = replace(self, steps=min(_HEAT_STEPS, self.steps), widening=1.0)
             heats = [targets[:, :1], targets[:, 1:]]
             leads = [heat._run(best, x, each, ball, rng) for each in heats]
-            targets = targets.gather(1, torch.cat(leads, 1).topk(_FINALISTS).indices)
+            finalists = torch.cat(leads, 1).topk(_FINALISTS)
+            targets = targets.gather(1, finalists.indices)
+            if self.restarts > 1:
+                behind = finalists.values[:, :1] - finalists.values
+                targets = targets.masked_fill(behind > _FAR_BEHIND * margin_loss(logits, y).abs()[:, None], -1)
         self._run(best, x, targets.repeat(1, max(self.restarts, 1)), ball, rng)
         return best.conclude(start=margin_loss(logits, y))  # a run offers nothing while it explores
 
