@@ -19,7 +19,7 @@ from bench.attacks.gradient.fmn import FMN
 from bench.attacks.gradient.level_pairs import LevelPairs
 from bench.attacks.gradient.levels import Levels
 from bench.attacks.gradient.margin_search import MarginSearch
-from bench.attacks.gradient.pgd import PGD, DeadZonePGD
+from bench.attacks.gradient.pgd import PGD, BlurredPGD, DeadZonePGD
 from bench.attacks.gradient.sigma_zero import SigmaZero
 from bench.attacks.gradient.sparse import SparsePGD
 from bench.attacks.keys.alignment import Align
@@ -167,6 +167,7 @@ def _gradient_stages(limits: Limits, setting: Setting, threat: Threat, is_deploy
     yield Stage("levels", (Levels(steps=steps),), applies=masked)
     # A step that shrinks stalls on a stepped loss, and a fixed one does not.
     yield Stage("pgd-margin", (PGD(steps=steps, loss="margin"),), applies=fixed and masked)
+    yield Stage("blurred-pgd", (BlurredPGD(steps=steps, loss="margin"),), applies=fixed and masked)
     yield Stage("dead-zone-pgd", (DeadZonePGD(steps=steps, loss="margin"),), applies=traits.dead_zones)
     yield Stage("margin-medium", search(3, restarts=1, widening=2, smoothing=True), share=nearest(0.25), applies=fixed)
     # FAB stops just past the boundary that it sees, so that must be the deployed model's own.

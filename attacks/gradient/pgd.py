@@ -1,10 +1,11 @@
-"""FGSM, projected gradient descent, and a PGD that crosses dead zones."""
+"""FGSM, projected gradient descent, and its forms for dead zones and for dithering."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from bench.attacks.core.ball import Ball, Norm
 from bench.attacks.core.engine import Best, Engine
@@ -82,6 +83,18 @@ class PGD(Perturb):
     def _steer(
         self, gradient: Tensor, engine: Engine, labels: Tensor, source: Tensor, current: Tensor, ball: Ball
     ) -> Tensor:
+        return gradient
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlurredPGD(PGD):
+    """Follows a blurred gradient (Dong et al. 2019). Dithering turns all but a coarse change into noise."""
+
+    def _steer(
+        self, gradient: Tensor, engine: Engine, labels: Tensor, source: Tensor, current: Tensor, ball: Ball
+    ) -> Tensor:
+        for _ in range(3):  # close to a Gaussian of 1.4 pixels
+            gradient = functional.avg_pool2d(functional.pad(gradient, (1, 1, 1, 1)), 3, stride=1)
         return gradient
 
 
