@@ -63,6 +63,10 @@ class Engine:
             self._note_useless(result.gradient)
         return _made_finite(result)
 
+    def loss(self, x: Tensor, loss: Loss, *arguments: Tensor) -> Evaluation:
+        """For a run's last point, from which no step follows. The gradient is zero."""
+        return self._gradient(x, loss, arguments, fold=True, backward=False)
+
     def unfolded_gradient(self, x: Tensor, loss: Loss, *arguments: Tensor) -> Evaluation:
         """The same, but the loss sees any reject column, and a label may be a rejection."""
         return _made_finite(self._gradient(x, loss, arguments, fold=False))
@@ -122,17 +126,23 @@ class Engine:
             losing = others(logits.detach().mean(0)[:, :classes], losing).argmax(1)
         return as_ordinary(logits, decisions, losing, classes, folded)
 
-    def _gradient(self, x: Tensor, loss: Loss, arguments: tuple[Tensor, ...], fold: bool) -> Evaluation:
+    def _gradient(
+        self, x: Tensor, loss: Loss, arguments: tuple[Tensor, ...], fold: bool, backward: bool = True
+    ) -> Evaluation:
         # A GPU that runs out of memory raises, and is tried with fewer images. A CPU's process is killed.
         most = None if x.is_cuda else _CPU_MEGABYTES // max(self.view.traits.gradient_megabytes, 1)
         batches = self._batches(x, *arguments, most=most)
-        parts = [self._evaluate(_off_edges(part), loss, rest, fold) for part, *rest in batches]
+        parts = [self._evaluate(_off_edges(part), loss, rest, fold, backward) for part, *rest in batches]
         return parts[0] if len(parts) == 1 else Evaluation(*map(torch.cat, zip(*parts, strict=True)))
 
-    def _evaluate(self, x: Tensor, loss: Loss, arguments: list[Tensor], fold: bool) -> Evaluation:
-        self.view.notes.gradient_passes += len(x) * len(self.passes)
-        one_pass = partial(self._one_pass, x=x, loss=loss, arguments=arguments, fold=fold)
-        first, *rest = (fast.run(one_pass, x, self.view.traits.tracks_gradients) for fast in self.passes)
+    def _evaluate(self, x: Tensor, loss: Loss, arguments: list[Tensor], fold: bool, backward: bool) -> Evaluation:
+        if backward:
+            self.view.notes.gradient_passes += len(x) * len(self.passes)
+        else:
+            self.view.notes.forward_passes += len(x) * len(self.passes)
+        tracks = backward and self.view.traits.tracks_gradients
+        one_pass = partial(self._one_pass, x=x, loss=loss, arguments=arguments, fold=fold, tracks=tracks)
+        first, *rest = (fast.run(one_pass, x, tracks) for fast in self.passes)
         if not rest:
             return first
         losses, logits, _, gradients = (torch.stack(values) for values in zip(first, *rest, strict=True))
@@ -140,8 +150,10 @@ class Engine:
         return Evaluation(losses.mean(0), logits.mean(0), logits.mean(0).argmax(1), gradients.nanmean(0))
 
     @torch.enable_grad()
-    def _one_pass(self, model: Model, x: Tensor, loss: Loss, arguments: list[Tensor], fold: bool) -> Evaluation:
-        x = x.detach().requires_grad_(self.view.traits.tracks_gradients)
+    def _one_pass(
+        self, model: Model, x: Tensor, loss: Loss, arguments: list[Tensor], fold: bool, tracks: bool
+    ) -> Evaluation:
+        x = x.detach().requires_grad_(tracks)
         logits = without_masks(model.logits(x.clone(), self.rng))  # a defense may edit its input in place
         if fold and self._rejects(logits):
             logits, decisions = self._ordinary(logits, x, arguments)

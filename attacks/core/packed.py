@@ -1,4 +1,4 @@
-"""Frozen convolutions on a CPU, whose weights are cast and laid out for oneDNN once and not in every pass.
+"""Frozen convolutions on a CPU, whose weights are cast and laid out for oneDNN once per batch size, not in every pass.
 
 That work is about half of a large network's pass on a few images. The operators are those of `torch.compile`.
 """
@@ -32,7 +32,8 @@ class _Packed:
         if learns or x.ndim != 4 or not len(x) or torch.overrides.has_torch_function((x,)):  # a mode watches for conv2d
             return functional.conv2d(x, weight, bias, stride, self.padding, dilation, groups)
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
-        if self._source != (source := (id(weight), weight._version, dtype, x.shape[1:])):
+        # The best layout depends on the batch size too, and weights in another make a pass up to six times as slow.
+        if self._source != (source := (id(weight), weight._version, dtype, x.shape)):
             self._source, self._weight = source, weight.to(dtype)
             self._original = weight  # keeps its id from being used again
             self._forward = _ONEDNN._reorder_convolution_weight(self._weight, self.padding, *self.geometry, x.shape)

@@ -26,7 +26,7 @@ _LINF_NOISE, _L2_NOISE = 0.5, 5.5  # in units of eps: per value, and as a length
 class MarginSearch(Perturb):
     """A few steps towards each wrong class show which come closest. Those then get a run of `steps` each."""
 
-    results_version = 3
+    results_version = 4
 
     steps: int = 30
     classes: int = 9
@@ -63,7 +63,8 @@ class MarginSearch(Perturb):
             if self.restarts > 1:
                 behind = finalists.values[:, :1] - finalists.values
                 targets = targets.masked_fill(behind > _FAR_BEHIND * margin_loss(logits, y).abs()[:, None], -1)
-        self._run(best, x, targets.repeat(1, max(self.restarts, 1)), ball, rng)
+        # The leading class has all its restarts first, since a success spares the rest.
+        self._run(best, x, targets.repeat_interleave(max(self.restarts, 1), 1), ball, rng)
         return best.conclude(start=margin_loss(logits, y))  # a run offers nothing while it explores
 
     def _run(self, best: Best, x: Tensor, targets: Tensor, ball: Ball, rng: torch.Generator) -> Tensor:
@@ -75,7 +76,8 @@ class MarginSearch(Perturb):
             for step in best.steps(self.steps):
                 labels = best.labels[run.index]
                 point = self._noisy(run.current, step, ball, rng)
-                result = best.engine.gradient(point, lead, labels, targets[run.index, run.column])
+                evaluate = best.engine.gradient if step < self.steps else best.engine.loss
+                result = evaluate(point, lead, labels, targets[run.index, run.column])
                 if point is run.current and self._ball_at(step, ball) == ball:
                     highest[run.index, run.column] = highest[run.index, run.column].fmax(result.loss)
                     best.offer(run.index, run.current, result._replace(loss=margin_loss(result.logits, labels)), True)

@@ -17,5 +17,5 @@ def test_a_class_that_is_far_behind_gets_no_restarts(second, classes_tried):
     threat, attack = Threat(knows=("weights",), eps=1e-6), MarginSearch(steps=4, restarts=5)
     view = view_for(attack, model, x, threat)
     attack.perturb(view, x, y, threat.ball, generator())
-    heats = 3 * 4  # three steps and the start, for each wrong class
-    assert view.notes.gradient_passes == heats + classes_tried * 5 * (4 + 1)
+    heats = 3 * 3  # three steps for each wrong class
+    assert view.notes.gradient_passes == heats + classes_tried * 5 * 4
