@@ -1,6 +1,5 @@
 """`bench run`, `bench plan` and `bench merge`."""
 
-import atexit
 import gc
 import sys
 from collections.abc import Iterator
@@ -18,14 +17,13 @@ CELL_FAILED = 1
 
 @contextmanager
 def _importing() -> Iterator[None]:
-    """Spares the collector its walks through the libraries' objects, now and at exit: a fifth of an idle run."""
+    """Spares the collector its walks through the libraries' objects, which slow an idle run."""
     gc.disable()
     try:
         yield
     finally:
         gc.freeze()
         gc.enable()
-        atexit.register(gc.freeze)
 
 
 @click.command()
