@@ -204,7 +204,8 @@ def readers_folder(tmp_path, monkeypatch):
     Path("bits.py").write_text("from bench.defenses.bit_depth import BitDepth")
     Path("nets.py").write_text(NETS)
     torch.save(load_object("./nets.py:make", Place(tmp_path / "registry.yaml"))().state_dict(), "w.pt")
-    Path("weights").mkdir()
+    for folder in ("weights", "baselines", "../baselines"):
+        Path(folder).mkdir(exist_ok=True)
 
 
 @pytest.fixture(scope="session")
