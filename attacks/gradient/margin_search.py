@@ -17,7 +17,7 @@ from bench.attacks.gradient.common import Rows, open_pairs
 
 _HEAT_STEPS = 3
 _FINALISTS = 2
-_FAR_BEHIND = 0.25  # of the image's margin; on the calibration models, no restart made up a tenth on the leading class
+_FAR_BEHIND = 0.25  # of the image's margin; on the calibration models, restarts narrowed such a gap by at most 0.16
 _EXPLORING = 0.6  # the share of a run in which the widening and the noise fade
 _LINF_NOISE, _L2_NOISE = 0.5, 5.5  # in units of eps: per value, and as a length
 
