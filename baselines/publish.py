@@ -32,8 +32,9 @@ def publish(sources: tuple[Path, ...], defenses: tuple[str, ...], work: Workspac
     store, weights = Store(work.database), HERE / work.checkpoints.name
     shutil.rmtree(weights, ignore_errors=True)
     weights.mkdir()
+    models = store.models()
     for model in {entry.model for entry in store.matrix(MATRIX).entries if entry.model}:  # and so no substitute
-        for name in store.models()[model].provenance.checkpoints:
+        for name in models[model].provenance.checkpoints:
             shutil.copyfile(work.checkpoints / name, weights / name)
     copy_database(work.database, HERE / work.database.name)
 

@@ -63,13 +63,13 @@ class Engine:
             self._note_useless(result.gradient)
         return _made_finite(result)
 
-    def loss(self, x: Tensor, loss: Loss, *arguments: Tensor) -> Evaluation:
-        """For a run's last point, from which no step follows. The gradient is zero."""
-        return self._gradient(x, loss, arguments, fold=True, backward=False)
-
     def unfolded_gradient(self, x: Tensor, loss: Loss, *arguments: Tensor) -> Evaluation:
         """The same, but the loss sees any reject column, and a label may be a rejection."""
         return _made_finite(self._gradient(x, loss, arguments, fold=False))
+
+    def loss(self, x: Tensor, loss: Loss, *arguments: Tensor) -> Evaluation:
+        """For a run's last point, from which no step follows. The gradient is zero."""
+        return self._gradient(x, loss, arguments, fold=True, backward=False)
 
     @torch.no_grad()
     def can_reject(self, x: Tensor) -> bool:

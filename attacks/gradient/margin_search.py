@@ -52,6 +52,7 @@ class MarginSearch(Perturb):
     def perturb(self, view: View, x: Tensor, y: Tensor, ball: Ball, rng: torch.Generator) -> Tensor:
         best = Best(Engine(view, rng, "fine" if self.fine else "fast"), x, y)
         logits = best.engine.logits(x)
+        start = margin_loss(logits, y)
         targets = others(logits, y).topk(min(self.classes, view.classes - 1)).indices
         if targets.shape[1] > _FINALISTS:
             # The likeliest class goes alone, since on a weak model it leaves no image for the others.
@@ -62,10 +63,10 @@ class MarginSearch(Perturb):
             targets = targets.gather(1, finalists.indices)
             if self.restarts > 1:
                 behind = finalists.values[:, :1] - finalists.values
-                targets = targets.masked_fill(behind > _FAR_BEHIND * margin_loss(logits, y).abs()[:, None], -1)
+                targets = targets.masked_fill(behind > _FAR_BEHIND * start.abs()[:, None], -1)
         # The leading class has all its restarts first, since a success spares the rest.
         self._run(best, x, targets.repeat_interleave(max(self.restarts, 1), 1), ball, rng)
-        return best.conclude(start=margin_loss(logits, y))  # a run offers nothing while it explores
+        return best.conclude(start=start)  # a run offers nothing while it explores
 
     def _run(self, best: Best, x: Tensor, targets: Tensor, ball: Ball, rng: torch.Generator) -> Tensor:
         """Attacks the open images towards each column of `targets`. Returns the highest lead that each target got."""
