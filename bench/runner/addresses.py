@@ -1,5 +1,6 @@
 """What a cell is filed under, and what each of a matrix's names stands for."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 from bench.attacks.core.steps import Chain, Perturb, Step, grants_used
@@ -39,10 +40,11 @@ def config_hashes(matrix: ResolvedMatrix, loader: ModelLoader) -> dict[str, str]
     hashes = {}
     for model in matrix.models:
         hashes[f"defense {model.name}"] = digest(loader.definition(model.spec), model.spec.recipe)
-    for attack in matrix.attacks:
+    meanings = defaultdict(set)  # a protocol's `auto` and the matrix's own go by one name
+    for attack in {(attack.threat_name, attack.name): attack for attack in matrix.attacks}.values():
         hashes[f"threat {attack.threat_name}"] = digest(replace(attack.threat, eps=None))  # each row names its eps
-        if (name := f"attack {attack.name}") not in hashes:
-            steps = [step.instance for step in attack.attack]
-            code = [loader.ids.users_code(type(step).__module__, True) for step in held(steps, Step)]  # and its stages
-            hashes[name] = digest(steps, code, is_plain_float32())
+        steps = [step.instance for step in attack.attack]
+        code = [loader.ids.users_code(type(step).__module__, True) for step in held(steps, Step)]  # and its stages
+        meanings[f"attack {attack.name}"].add(digest(steps, code, is_plain_float32()))
+    hashes |= {name: "+".join(sorted(digests)) for name, digests in meanings.items()}
     return hashes

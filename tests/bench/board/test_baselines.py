@@ -44,3 +44,11 @@ def test_a_run_refuses_other_images_than_the_protocols(lab):
     lab.add("protocols", small=PROTOCOL | {"sha256": "0" * 64})
     assert "does not hold the images of small" in lab.cli().output
     assert not lab.workspace().database.exists()
+
+
+def test_an_edit_to_the_matrixs_own_auto_is_seen_beside_the_protocols(lab):
+    lab.plan(threats={"l2": ["auto"]}, samples=10, overrides={"auto": {"effort": 0.05}})
+    assert "bit-depth" in set(lab.run().query("threat == 'l2'")["defense"])
+    lab.plan(overrides={"auto": {"effort": 0.1}})
+    table = lab.run(defense=["standard"]).query("defense == 'bit-depth' and attack == 'auto'")
+    assert set(table["threat"]) == {"small"}, "the rows of the former effort must not stand under the name"
