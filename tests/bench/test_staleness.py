@@ -8,34 +8,16 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 from click.testing import CliRunner
 from rich.console import Console
-from safetensors.torch import save_file
 
 import bench
 from bench.api.matrices import Request
 from bench.cli import main
 from bench.errors import InputError
 from bench.models.key_file import write_key_file
-from bench.store.merge_folders import merge_from
+from tests.bench.scaled import is_idle, scaled
 from tests.bench.tiny import NETS, Tiny
-
-STRONG = """
-@dataclass(frozen=True)
-class Scaled(PGD):
-    def perturb(self, view, x, y, ball, rng):
-        {before}
-        return torch.lerp(x, super().perturb(view, x, y, ball, rng), {share} * 1.0)
-"""
-
-
-def scaled(share, before="pass"):
-    return STRONG.format(share=share, before=before)
-
-
-def is_idle(rows):
-    return rows.loc["Scaled", "robust_acc"] == rows.loc["Scaled", "clean_acc"]
 
 
 def edit_unnoticeably(path, old, new):
@@ -234,83 +216,6 @@ def test_an_edit_in_a_sibling_folder_is_seen_and_one_to_a_file_that_is_not_impor
     assert is_idle(tiny.rows())
 
 
-@pytest.mark.parametrize(
-    ("share", "file"),
-    [
-        ("float((HERE / 'share.txt').read_text().split()[-1])", "share.txt"),
-        ("__import__('importlib').import_module('know' + 'n').SHARE", "known.py"),
-    ],
-)
-def test_a_file_that_a_plugin_opens_by_itself_counts_by_its_content(tiny, share, file):
-    tiny.write(file, "SHARE = 1")
-    tiny.plugins(scaled(share, "log = HERE / 'log'; log.write_text((log.read_text() if log.exists() else '') + '.')"))
-    tiny.attack("Scaled", steps=3)
-    assert not is_idle(tiny.rows())
-    assert "Nothing to compute" in tiny.cli("--in-process").stderr
-    tiny.write(file, "SHARE = 0")
-    assert is_idle(tiny.rows())
-    tiny.write(file, "SHARE = 1")
-    assert "Nothing to compute" in tiny.cli("--in-process").stderr
-
-
-@pytest.mark.parametrize(
-    ("read", "options"),
-    [
-        ("load_file(self.file)['share']", ["--in-process"]),
-        ("torch.export.load(self.file).state_dict['share']", ["--in-process"]),
-        pytest.param("safe_open(filename=self.file, framework='pt').get_tensor('share')", [], marks=pytest.mark.full),
-    ],
-)
-def test_a_file_that_compiled_code_reads_counts_by_its_content(tiny, read, options):
-    imports = "from safetensors import safe_open\nfrom safetensors.torch import load_file\n"
-    tiny.plugins(imports + scaled(read) + "    file: str = ''")
-    tiny.attack("Scaled", steps=3, file=(file := str(tiny.folder / "weights.pt2")))
-    for share in (1, 0):
-        module = torch.nn.Identity()
-        module.register_buffer("share", torch.tensor(float(share)))
-        if "export" in read:
-            torch.export.save(torch.export.export(module, (torch.ones(1),)), file)
-        else:
-            save_file(module.state_dict(), file)
-        tiny.cli(*options)
-        assert is_idle(tiny.table().set_index("attack")) == (not share)
-
-
-def reading_share(tiny, file):
-    file.write_text("1")
-    tiny.plugins(scaled(f"float(Path({str(file)!r}).read_text())"))
-    tiny.attack("Scaled", steps=3)
-    return file
-
-
-def test_a_file_outside_the_project_still_counts_after_the_project_has_moved(tiny, tmp_path_factory):
-    file = reading_share(tiny, tmp_path_factory.mktemp("shared") / "share.txt")
-    tiny.run()
-    tiny.folder = shutil.copytree(tiny.folder, tmp_path_factory.mktemp("moved") / "deeper")
-    assert "Nothing to compute" in tiny.cli("--in-process").stderr
-    file.write_text("0")
-    assert is_idle(tiny.rows()) and is_idle(tiny.rows())
-
-
-def test_an_opened_file_counts_even_if_its_date_lies_ahead(tiny):
-    file = reading_share(tiny, tiny.folder / "share.txt")
-    os.utime(file, (file.stat().st_mtime + 3600,) * 2)
-    tiny.run()
-    file.write_text("0")
-    assert is_idle(tiny.rows())
-
-
-def test_a_merge_keeps_track_of_opened_files(tiny):
-    file = reading_share(tiny, tiny.folder / "share.txt")
-    tiny.run("first")
-    merge_from(tiny.folder / "first", tiny.workspace())
-    file.write_text("0")
-    assert is_idle(tiny.rows())
-    tiny.run("second")
-    with pytest.raises(InputError, match=r"share\.txt"):
-        merge_from(tiny.folder / "second", tiny.workspace())
-
-
 def test_a_model_whose_outputs_change_gets_new_results_and_its_old_ones_back(tiny, monkeypatch):
     tiny.run()
     (trained,) = tiny.workspace().checkpoints.glob("*.safetensors")
@@ -354,20 +259,3 @@ def test_moving_renaming_or_editing_our_own_modules_recomputes_nothing(tiny, tmp
     script = f"import bench.cli, bench.defenses.loop; bench.cli.main({tiny.arguments()})"
     done = subprocess.run([sys.executable, "-P", "-c", script], env=environment, capture_output=True, text=True)
     assert "Nothing to compute" in done.stderr
-
-
-def test_equal_plugins_that_read_their_own_folders_files_are_two_models(tiny):
-    tiny.run()
-    (trained,) = tiny.workspace().checkpoints.glob("*.safetensors")
-    tiny.plugins(
-        "class Sign(Defense):\n def logits(self, net, x, *_): return net(x) * int((HERE / 'sign').read_text())"
-    )
-    for name, sign in (("right", "1"), ("wrong", "-1")):
-        (tiny.folder / name).mkdir()
-        shutil.copy(tiny.folder / "plugins.py", tiny.folder / name)
-        tiny.write(f"{name}/sign", sign)
-        given = {"network": "./nets.py:make", "checkpoint": str(trained), "normalize": "stored"}
-        tiny.add("defenses", **{name: {"use": f"./{name}/plugins.py:Sign", **given}})
-    tiny.plan(defenses=["right", "wrong"])
-    accuracy = tiny.run().groupby("defense")["clean_acc"].first()
-    assert accuracy["right"] > 50 > accuracy["wrong"]
