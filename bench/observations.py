@@ -21,6 +21,7 @@ class Traits:
     saturated: bool = False  # its logits lie so far apart that a softmax's gradient underflows
     masked_logits: bool = False  # its outputs are not its last layer's, or no gradient leads back from them
     dead_zones: bool = False  # many values have no gradient where they are and one nearby, as below a threshold
+    diffuses_error: bool = False  # it dithers by error diffusion before its first layer
     batch_dependent: bool = False  # an image's logits depend on the other images of its batch
     inner_classifiers: int = 0  # modules that classify images on their own, and are not the whole model
     voters: int = 1  # sets of logits behind an image's output: none for nearest neighbours, many for noisy copies

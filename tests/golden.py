@@ -25,6 +25,7 @@ from bench.defenses.core.architectures import ARCHITECTURES
 from bench.defenses.core.recipe import Recipe
 from bench.defenses.core.seeding import seeded
 from bench.defenses.core.training import Training
+from bench.defenses.dquant import DoubleQuantization
 from bench.defenses.ensemble import Ensemble
 from bench.defenses.feature_squeezing import FeatureSqueezing
 from bench.defenses.passport import Passport
@@ -40,6 +41,7 @@ SHORT |= {"classes": 2, "max_evaluations": 8, "recovery_steps": 2, "batch_size":
 OWN = {
     "art": {"attack": "FastGradientMethod"},
     "margin-search": {"smoothing": True, "widening": 2},
+    "steer-dither": {"steps": 1},
     "ead": {"steps": 20, "searches": 9, "beta": 1e-4},
 }
 # An attack meets the first of these that it applies to, unless it is about a defense of its own.
@@ -53,6 +55,7 @@ ABOUT = {
     "unwrap": HugeLogits(),
 }
 ABOUT |= {"inner": HugeLogits(), "features": HugeLogits(), "stand-in": Rounding()}
+ABOUT |= {"steer-dither": DoubleQuantization()}
 ABOUT |= {"evade": FeatureSqueezing(threshold=0.01), "detector": FeatureSqueezing()}
 BALLS = {"linf": 0.1, "l2": 2, "l1": 30, "l0": 20}
 THREATS = [Threat(knows=("weights", "key"), norm=norm, eps=eps) for norm, eps in BALLS.items()]

@@ -22,6 +22,7 @@ from bench.attacks.gradient.margin_search import MarginSearch
 from bench.attacks.gradient.pgd import PGD, BlurredPGD, DeadZonePGD
 from bench.attacks.gradient.sigma_zero import SigmaZero
 from bench.attacks.gradient.sparse import SparsePGD
+from bench.attacks.gradient.steer_dither import SteerDither
 from bench.attacks.keys.alignment import Align
 from bench.attacks.keys.bypass import Bypass
 from bench.attacks.keys.gradient import KeyGradient
@@ -121,7 +122,7 @@ def _with_key(
     yield Stage("detector+evade", (*recovery, Detector(), *unmask, _evading(limits, traits)), applies=traits.rejects)
     if not reads_inside:
         yield from stages()
-    if traits.leaves_torch:
+    if traits.leaves_torch or reads_inside:  # surrogate gradients also end at a buffer that is filled through its views
         yield from stages("stand-in", StandIn(steps=_STAND_IN_STEPS * limits.steps), on_sample=True)
     if traits.masked_logits and traits.voters:
         yield from stages("unwrap", Unwrap())
@@ -165,6 +166,7 @@ def _gradient_stages(limits: Limits, setting: Setting, threat: Threat, is_deploy
     yield Stage("margin-short", search(10), applies=fixed)
     yield Stage("evade", (_evading(limits, traits),), share=0.25, applies=traits.rejects)
     yield Stage("levels", (Levels(steps=steps),), applies=masked)
+    yield Stage("steer-dither", (SteerDither(steps=_part(steps, 5)),), share=nearest(0.25))
     # A step that shrinks stalls on a stepped loss, and a fixed one does not.
     yield Stage("pgd-margin", (PGD(steps=steps, loss="margin"),), applies=fixed and masked)
     yield Stage("blurred-pgd", (BlurredPGD(steps=steps, loss="margin"),), applies=fixed and masked)

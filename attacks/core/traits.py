@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from bench.attacks.core.error_diffusion import ErrorDiffusion
 from bench.attacks.core.inner import inner_classifiers
 from bench.attacks.core.losses import margin
 from bench.attacks.core.surrogates import with_surrogate_gradients
@@ -69,8 +70,11 @@ def probe(model: Model, x: Tensor) -> Traits:
                 raise
             kinds, dead_zones = {"none"}, False
         masked = altered or (kinds != {"true"} and not all(_head_passes_gradient(each, x) for each in model.members))
+        diffuses_error = not random and kinds != {"true"} and ErrorDiffusion.find(model.members[0], x) is not None
     gradient: Gradient = "none" if "none" in kinds else "approximate" if "approximate" in kinds else "true"
-    return replace(traits, gradient=gradient, masked_logits=masked, dead_zones=dead_zones)
+    return replace(
+        traits, gradient=gradient, masked_logits=masked, dead_zones=dead_zones, diffuses_error=diffuses_error
+    )
 
 
 def probe_backward(model: Model, x: Tensor, traits: Traits) -> Traits:

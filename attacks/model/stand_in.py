@@ -1,16 +1,14 @@
 """A fitted stand-in for code that leaves torch (Yao et al. 2021)."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
-from torch.nn.modules.module import register_module_forward_pre_hook
 
+from bench.attacks.core.first_input import at_first_layer, first_input
 from bench.attacks.core.rewired import Transform, rewire, skip
 from bench.attacks.core.steps import Prepare, State
 from bench.attacks.core.surrogates import with_surrogate_gradients
@@ -18,11 +16,9 @@ from bench.attacks.core.traits import probe_backward
 from bench.attacks.core.view import View
 from bench.attacks.model.backward import OWN, Backward
 from bench.attacks.model.structure import linear_map, run_fixed
-from bench.defenses.core.architectures import is_built_in
 from bench.defenses.core.defense import straight_through
 from bench.defenses.core.keys import Key
 from bench.defenses.core.model import Classifier
-from bench.defenses.core.modules import has_weights
 from bench.defenses.core.network import Network
 
 _VALUES = 256 * 32 * 32  # per channel, of all the images to fit on
@@ -50,7 +46,7 @@ class StandIn(Prepare):
     def fit(self, view: View, rng: torch.Generator) -> State:
         state: State = {}
         for index, member in enumerate(view.model.members):
-            state |= _fitted(partial(_first_input, member), member.key, view, self.steps, rng).stored(str(index))
+            state |= _fitted(partial(_received, member), member.key, view, self.steps, rng).stored(str(index))
         return state
 
     def apply(self, view: View, state: State) -> View:
@@ -65,38 +61,8 @@ class StandIn(Prepare):
         return replace(view, models=models, traits=probe_backward(models[0], view.examples(2), view.traits))
 
 
-def _is_layer(module: nn.Module) -> bool:
-    """A built-in network counts as one, since hooks inside it would miss a CUDA graph."""
-    if isinstance(module, Network):
-        return is_built_in(module.body)
-    return has_weights(module) and not any(module.children())
-
-
-def _at_first_layer(change: Callable[[Tensor], Tensor], run: Callable[[], Tensor]) -> Tensor:
-    first: list[nn.Module] = []
-
-    def hook(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        if not first and inputs and isinstance(inputs[0], Tensor) and _is_layer(module):
-            first.append(module)
-        return (change(inputs[0]), *inputs[1:]) if module in first else None
-
-    with register_module_forward_pre_hook(hook):  # type: ignore[arg-type]
-        return run()
-
-
-class _Reached(Exception):
-    """Ends a pass at the first layer, whose input it holds."""
-
-
-def _first_input(member: Classifier, x: Tensor, key: Key, rng: torch.Generator) -> Tensor:
-    def stop(inputs: Tensor) -> Tensor:
-        raise _Reached(inputs.float())
-
-    try:
-        return _at_first_layer(stop, lambda: member(x, rng))
-    except _Reached as reached:
-        inputs: Tensor = reached.args[0]
-        return inputs.reshape(x.shape) if inputs.numel() == x.numel() else inputs
+def _received(member: Classifier, x: Tensor, key: Key, rng: torch.Generator) -> Tensor:
+    return first_input(member, x, rng)
 
 
 def _through(member: Classifier, backward: Backward) -> Classifier:
@@ -111,7 +77,7 @@ def _through(member: Classifier, backward: Backward) -> Classifier:
         deployed = replace(member, network=network, key=key)
 
         def run(x: Tensor) -> Tensor:
-            return _at_first_layer(partial(reconnect, x), lambda: deployed(x.clone(), rng))
+            return at_first_layer(partial(reconnect, x), lambda: deployed(x.clone(), rng))
 
         return with_surrogate_gradients(run, x) if x.requires_grad else deployed(x, rng)
 

@@ -56,6 +56,7 @@ BUILTIN: dict[str, dict[str, str]] = {
         "unwrap": "bench.attacks.model.unwrap:Unwrap",
         "autoattack": "bench.attacks.autoattack:AutoAttack",
         "cw": "bench.attacks.gradient.carlini_wagner:CarliniWagner",
+        "steer-dither": "bench.attacks.gradient.steer_dither:SteerDither",
         "blurred-pgd": "bench.attacks.gradient.pgd:BlurredPGD",
         "dead-zone-pgd": "bench.attacks.gradient.pgd:DeadZonePGD",
         "detector": "bench.attacks.model.detector:Detector",
