@@ -30,12 +30,12 @@ class ErrorDiffusion:
     def find(cls, member: Classifier, like: Tensor) -> "ErrorDiffusion | None":
         """A change halfway through the scan alters what follows it, and nothing before it."""
         with seeded(like.device, "error diffusion") as rng:
-            ends = first_input(member, torch.stack([torch.zeros_like(like[0]), torch.ones_like(like[0])]), rng)
-            if ends.ndim != 4 or len(ends) != 2:
+            ends = torch.stack([torch.zeros_like(like[0]), torch.ones_like(like[0])])
+            if (received := first_input(member, ends, rng)).ndim != 4 or len(received) < len(ends):
                 return None
-            black, white = _resized(ends, like)
+            black, white = _received(member, ends, rng)
             x = 0.2 + 0.6 * torch.rand(_IMAGES, *like.shape[1:], generator=rng, device=like.device)
-            for turns in _scans(like):
+            for turns in _scans(like.shape[2], like.shape[3], like.device):
                 found, share = cls(member, turns, black, white), turns / (turns.max() + 1)
                 nudged = x + _NUDGE * ((share >= _NUDGED[0]) & (share < _NUDGED[1]))
                 changed = (found.dither(nudged, rng) - found.dither(x, rng)).abs() > _CHANGED
@@ -45,18 +45,18 @@ class ErrorDiffusion:
 
     def dither(self, x: Tensor, rng: torch.Generator) -> Tensor:
         """What the first layer receives, at the size and on the scale of `x`."""
-        received = _resized(first_input(self.member, x.clone(), rng), x)
-        return ((received - self.black) / (self.white - self.black)).nan_to_num(0, 0, 0)
+        return ((_received(self.member, x, rng) - self.black) / (self.white - self.black)).nan_to_num(0, 0, 0)
 
 
-def _scans(like: Tensor) -> Iterator[Tensor]:
-    height, width = like.shape[2:]
-    row, column = torch.arange(height, device=like.device)[:, None], torch.arange(width, device=like.device)
-    yield 3 * row + column  # from left to right, with a kernel that reaches up to two columns back in the next row
-    yield width * row + torch.where(row % 2 == 0, column, width - 1 - column)  # serpentine
+def _scans(height: int, width: int, device: torch.device) -> Iterator[Tensor]:
+    row, column = torch.arange(height, device=device)[:, None], torch.arange(width, device=device)
+    for line, place, length in ((row, column, width), (column, row, height)):
+        yield 3 * line + place  # one way, with a kernel that reaches up to two places back in the next line
+        yield length * line + torch.where(line % 2 == 0, place, length - 1 - place)  # serpentine
 
 
-def _resized(values: Tensor, like: Tensor) -> Tensor:
-    """Channels that are not the image's, as after a conversion to grey, count as one."""
-    values = values if values.shape[1] == like.shape[1] else values.mean(1, keepdim=True)
-    return functional.adaptive_avg_pool2d(values, (like.shape[2], like.shape[3])).expand(-1, like.shape[1], -1, -1)
+def _received(member: Classifier, x: Tensor, rng: torch.Generator) -> Tensor:
+    """The first layer's input, in the shape of `x`. Other channels, as after a conversion to grey, count as one."""
+    values = first_input(member, x, rng)[: len(x)]
+    values = values if values.shape[1] == x.shape[1] else values.mean(1, keepdim=True)
+    return functional.adaptive_avg_pool2d(values, (x.shape[2], x.shape[3])).expand_as(x)

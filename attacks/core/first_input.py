@@ -20,10 +20,14 @@ def first_input(member: Classifier, x: Tensor, rng: torch.Generator) -> Tensor:
         raise _Reached(inputs.float())
 
     try:
-        return at_first_layer(stop, lambda: member(x, rng))
+        return at_first_layer(stop, lambda: member(x.clone(), rng))
     except _Reached as reached:
         inputs: Tensor = reached.args[0]
-        return inputs.reshape(x.shape) if inputs.numel() == x.numel() else inputs
+    if inputs.numel() == x.numel():
+        return inputs.reshape(x.shape)
+    if inputs.ndim == x.ndim and 0 < len(inputs) < len(x):  # the model takes its batch in parts
+        return torch.cat([first_input(member, part, rng) for part in x.split(len(inputs))])
+    return inputs
 
 
 def at_first_layer(change: Callable[[Tensor], Tensor], run: Callable[[], Tensor]) -> Tensor:

@@ -84,10 +84,9 @@ def _scan(diffusion: ErrorDiffusion, x: Tensor, gradient: Tensor, ball: Ball, rn
         merit = gain[at] * outputs - (passed_on[at] * (tried[at] - current[at])).abs()
         chosen = current.clone()
         chosen[at] = tried[at].gather(0, merit.argmax(0, keepdim=True))[0]
-        # Projecting afterwards would change the pattern.
-        current = (
-            torch.where(per_image(length(chosen - x, "l2").square() <= budget), chosen, current) if in_l2 else chosen
-        )
+        if in_l2:  # projecting afterwards would change the pattern
+            chosen = torch.where(per_image(length(chosen - x, "l2").square() <= budget), chosen, current)
+        current = chosen
     return current
 
 

@@ -66,7 +66,10 @@ def _received(member: Classifier, x: Tensor, key: Key, rng: torch.Generator) -> 
 
 
 def _through(member: Classifier, backward: Backward) -> Classifier:
-    def reconnect(x: Tensor, inputs: Tensor) -> Tensor:
+    def reconnect(x: Tensor, parts: list[int], inputs: Tensor) -> Tensor:
+        if len(inputs) != len(x):  # the model may take its batch in parts
+            x = x[sum(parts) :][: len(inputs)]
+        parts.append(len(inputs))
         if len(inputs) != len(x):
             return inputs
         shape = x.shape if inputs.numel() == x.numel() else inputs.shape
@@ -77,7 +80,7 @@ def _through(member: Classifier, backward: Backward) -> Classifier:
         deployed = replace(member, network=network, key=key)
 
         def run(x: Tensor) -> Tensor:
-            return at_first_layer(partial(reconnect, x), lambda: deployed(x.clone(), rng))
+            return at_first_layer(partial(reconnect, x, []), lambda: deployed(x.clone(), rng))
 
         return with_surrogate_gradients(run, x) if x.requires_grad else deployed(x, rng)
 

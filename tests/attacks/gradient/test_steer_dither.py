@@ -55,6 +55,7 @@ DITHERS = {
     "pillow": by_pillow,
     "jarvis": partial(by_loop, kernel=JARVIS),
     "serpentine": partial(by_loop, kernel=FLOYD, serpentine=True),
+    "by columns": lambda x: by_pillow(x.mT.contiguous()).mT,
     "enlarged": lambda x: functional.interpolate(floyd_steinberg(x, 1), scale_factor=2, mode="bilinear"),
 }
 
@@ -66,7 +67,7 @@ class Dithered(nn.Module):
         self.layer = nn.Conv2d(3, 2, side)
 
     def forward(self, x):
-        return self.layer((self.dither(x.detach()) - 0.4) / 0.2).flatten(1)
+        return torch.cat([self.layer((self.dither(part) - 0.4) / 0.2).flatten(1) for part in x.detach().split(50)])
 
 
 def case(name, count):
