@@ -25,9 +25,8 @@ def publish(sources: tuple[Path, ...], defenses: tuple[str, ...], work: Workspac
     bench("run", "--matrix", MATRIX, *(f"--defense={name}" for name in defenses))  # computes whatever is missing
     bench("board", "--matrix", MATRIX, "--title", "Defenses on CIFAR-10")
     shutil.copytree(work.reports / "leaderboard", HERE.parent / "reports/leaderboard", dirs_exist_ok=True)
-    if not defenses:
-        shutil.copy(work.reports / f"{MATRIX}.html", HERE.parent / "reports")
-        (HERE.parent / "results" / f"{MATRIX}.csv").write_bytes(bench("export", "--matrix", MATRIX))
+    shutil.copy(work.reports / f"{MATRIX}.html", HERE.parent / "reports")
+    (HERE.parent / "results" / f"{MATRIX}.csv").write_bytes(bench("export", "--matrix", MATRIX))
 
     store, weights = Store(work.database), HERE / work.checkpoints.name
     shutil.rmtree(weights, ignore_errors=True)
@@ -41,7 +40,7 @@ def publish(sources: tuple[Path, ...], defenses: tuple[str, ...], work: Workspac
 
 @click.command()
 @click.argument("sources", nargs=-1, required=True, type=click.Path(exists=True, resolve_path=True, path_type=Path))
-@click.option("--defense", "defenses", multiple=True, help="Finish only these, and keep the report and the export.")
+@click.option("--defense", "defenses", multiple=True, help="Finish only these. [default: all]")
 def main(sources: tuple[Path, ...], defenses: tuple[str, ...]) -> None:
     """Replace the baselines' results and weights, the site, the report and the export with the runs in SOURCES."""
     with TemporaryDirectory() as folder:
