@@ -23,7 +23,9 @@ class Purifier(Defense):
     Without a pretrained `denoiser`, a small one is trained beside the classifier, on a loss of its own.
     """
 
-    sigma: float = 0.2
+    results_version = 2
+
+    sigma: float = 0.05
     steps: int = 2
     denoiser: nn.Module | None = None  # maps a noisy image to the clean one
 
@@ -43,7 +45,8 @@ class Purifier(Defense):
         loss = functional.cross_entropy(classifier.network(x), y)
         if self.denoiser is not None:
             return loss
-        return loss + functional.mse_loss(self._step(classifier.network, x, rng), x)
+        # The root, since the gradient of so small a squared error loses to the classifier's weight decay.
+        return loss + functional.mse_loss(self._step(classifier.network, x, rng), x).sqrt()
 
     def logits(self, network: Network, x: Tensor, key: Key, rng: torch.Generator) -> Tensor:
         return network(self.purify(network, x, rng))

@@ -37,8 +37,9 @@ def test_a_given_denoiser_meets_fresh_noise_at_each_step_and_adds_no_weights(rng
 
 
 @pytest.mark.full
-def test_the_purifiers_own_denoiser_learns_to_remove_most_of_the_noise(trained, batch, rng):
-    model, (x, y) = trained(Purifier(steps=1)), batch
+@pytest.mark.parametrize("sigma, left", [(0.2, 0.5), (0.05, 0.9)])
+def test_the_purifiers_own_denoiser_learns_to_remove_noise(sigma, left, trained, batch, rng):
+    model, (x, y) = trained(Purifier(sigma=sigma, steps=1)), batch
     error = functional.mse_loss(model.defense.purify(model.members[0].network, x, rng), x)
-    clipped = functional.mse_loss((x + 0.2 * torch.randn(x.shape, generator=rng)).clamp(0, 1), x)
-    assert error < 0.5 * clipped and accuracy(model, x, y) > 60
+    clipped = functional.mse_loss((x + sigma * torch.randn(x.shape, generator=rng)).clamp(0, 1), x)
+    assert error < left * clipped and accuracy(model, x, y) > 60
