@@ -19,6 +19,7 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 
 from bench.api.matrices import plain_float32
+from bench.defenses.core.memory import keep_freed_memory
 from bench.defenses.core.speedups import has_fast_bfloat16, is_plain_float32
 from benchmarks.clock import OutOfTime, capped
 from benchmarks.rig import Cases, Rig, Row
@@ -65,6 +66,7 @@ def main(
     how to install the peers.
     """
     deadline, sizes = time.perf_counter() + (seconds or math.inf), _sizes(PRESETS[size][device.type], settings)
+    keep_freed_memory()  # for the peers too, whichever runs first
     with TemporaryDirectory() as scratch, plain_float32(float32):
         rig = Rig(device=device, sizes=sizes, weights=weights, data_folder=data, scratch=Path(scratch))
         cases = _select(rig, patterns or PARTS, skip)

@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 import torch
 
+from bench.defenses.core.memory import keep_freed_memory
 from bench.defenses.core.recipe import Recipe
 from bench.defenses.core.training import Training
 from tests.support import CPU, SECRET, fashion, new_model
 
 # The hub's client overflows on a timeout of over 24 days, as is set to mean "never" in front of a slow mirror.
 os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(os.environ.get("HF_HUB_ETAG_TIMEOUT", "10")), 86_400))
+keep_freed_memory()
 
 
 def pytest_runtest_setup(item):

@@ -16,7 +16,7 @@ from bench.config.models import PRETRAINED, ModelSpec, NetworkSpec, Origin, Part
 from bench.datasets.base import Dataset, Order, Source
 from bench.defenses.core.defense import Defense
 from bench.defenses.core.keys import derive
-from bench.defenses.core.memory import is_out_of_memory
+from bench.defenses.core.memory import is_out_of_memory, keep_freed_memory
 from bench.defenses.core.model import Model, member_secret
 from bench.defenses.core.modules import held
 from bench.defenses.core.network import Network
@@ -53,6 +53,7 @@ class ModelLoader:
 
     def __post_init__(self) -> None:
         self.ids = PluginIds(self.workspace.opened)
+        keep_freed_memory()  # every process that runs models has a loader
 
     def dataset(self, spec: ModelSpec) -> Dataset:
         source = source_for(spec)
