@@ -38,7 +38,7 @@ def with_surrogate_gradients(function: Callable[[Tensor], Tensor], x: Tensor) ->
     mode = _Shadowing(source, x)
     with torch.no_grad(), mode:
         result = allowing_backward(function, source)
-    shadow = mode.shadow(result)
+    shadow = mode.find(result)  # it may come straight from NumPy
     return result.detach() if shadow is None else shadow
 
 
@@ -59,7 +59,7 @@ class _Shadowing(TorchFunctionMode):
             return func(*args, **kwargs)
         tensors = [each for each in tree_leaves((args, kwargs)) if _is_dense(each)]
         with torch.inference_mode(False), torch.enable_grad():
-            shadows = {id(each): found for each in tensors if (found := self._find(each)) is not None}
+            shadows = {id(each): found for each in tensors if (found := self.find(each)) is not None}
         if not shadows:
             return func(*args, **kwargs)
         self._recent.extend(shadows.values())
@@ -118,7 +118,7 @@ class _Shadowing(TorchFunctionMode):
             flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).copy_(shadow)
             self._shadows[storage] = flat
 
-    def _find(self, tensor: Tensor) -> Tensor | None:
+    def find(self, tensor: Tensor) -> Tensor | None:
         """A tensor that comes back from NumPy or a codebook follows the recent one that it resembles most."""
         found = self.shadow(tensor)
         if found is not None or not self._lost_track or isinstance(tensor, nn.Parameter) or tensor.is_complex():

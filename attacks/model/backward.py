@@ -1,6 +1,7 @@
 """The backward passes that can stand in for a function's own, and how well each predicts what the function does."""
 
 from collections.abc import Callable
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -54,26 +55,33 @@ class Backward(NamedTuple):
 
         return run
 
-    @torch.enable_grad()
-    def gain(self, stage: Transform, key: Key, x: Tensor, direction: Tensor, step: float = TRIAL_STEP) -> float:
-        """How far one signed step along this backward pass really moves the output in `direction`. Never negative."""
-
-        def along(output: Tensor) -> Tensor:
-            return ((without_masks(output) if output.ndim == 2 else output) * direction).mean()
-
-        source = x.detach().requires_grad_()
+    def gain(
+        self, stage: Transform, key: Key, x: Tensor, direction: Tensor, step: float = TRIAL_STEP, draws: int = 1
+    ) -> float:
+        """How far one signed step along this backward pass really moves the output in `direction`, on average."""
         try:
-            start = along(run_fixed(self.behind(stage), source, key))
-            if not start.requires_grad:
-                return _NO_BACKWARD_PASS
-            gradient = input_gradient(_GRADIENT_SCALE * direction.numel() * start, source)
+            return fmean(self._gain(stage, key, x, direction, step, draw) for draw in range(draws))
         except Exception as error:
             if self.kind != "own" or is_out_of_memory(error):
                 raise
             return _NO_BACKWARD_PASS  # the stage's own is broken, and another takes its place
+
+    @torch.enable_grad()
+    def _gain(self, stage: Transform, key: Key, x: Tensor, direction: Tensor, step: float, draw: int) -> float:
+        def along(output: Tensor) -> Tensor:
+            return ((without_masks(output) if output.ndim == 2 else output) * direction).mean()
+
+        source = x.detach().requires_grad_()
+        output = run_fixed(self.behind(stage), source, key, draw)
+        if not output.requires_grad or output.shape != direction.shape:  # a draw may choose the size too
+            return _NO_BACKWARD_PASS
+        start = along(output)
+        gradient = input_gradient(_GRADIENT_SCALE * direction.numel() * start, source)
+        if not gradient.any():
+            return _NO_BACKWARD_PASS
         with torch.no_grad():
             moved = (x + step * gradient.sign().nan_to_num()).clamp(x.min().clamp_max(0), x.max().clamp_min(1))
-            return max(float(along(run_fixed(stage, moved, key)) - start), 0.0) if gradient.any() else _NO_BACKWARD_PASS
+            return max(float(along(run_fixed(stage, moved, key, draw)) - start), 0.0)
 
 
 OWN, SURROGATES, IDENTITY = Backward("own"), Backward("surrogates"), Backward("identity")

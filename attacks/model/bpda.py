@@ -20,6 +20,7 @@ from bench.defenses.core.network import Network
 _STAGES = ("release", "transform")
 _WIDE_STEP = 32 / 255
 _TRIAL_IMAGES = 16
+_TRIAL_DRAWS = 16  # of a random model: what suits one draw may be of no use on the others
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +44,7 @@ class BPDA(Prepare):
                     x = member.preprocess(view.examples(min(_TRIAL_IMAGES, view.batch)), rng)
                 head = partial(member.defense.logits, member.network)
                 direction = _direction(head, member.key, x, rng)
-                state |= _own_or_surrogates(head, member.key, x, direction)[0].stored(f"{name}.logits")
+                state |= _own_or_surrogates(head, member.key, x, direction, _draws(view))[0].stored(f"{name}.logits")
         return state
 
     def apply(self, view: View, state: State) -> View:
@@ -70,23 +71,28 @@ def _unmask(member: Classifier, state: State, name: str) -> Classifier:
     return rewire(member, logits=logits, **stages)
 
 
+def _draws(view: View) -> int:
+    return _TRIAL_DRAWS if view.traits.random else 1
+
+
 @torch.no_grad()
 def _direction(stage: Transform, key: Key, x: Tensor, rng: torch.Generator) -> Tensor:
     return torch.randn(run_fixed(stage, x, key).shape, generator=rng, device=x.device)
 
 
-def _own_or_surrogates(stage: Transform, key: Key, x: Tensor, direction: Tensor) -> tuple[Backward, float]:
+def _own_or_surrogates(stage: Transform, key: Key, x: Tensor, direction: Tensor, draws: int) -> tuple[Backward, float]:
     """With its gain. The stage's own is the faster, and the only one that follows a custom `autograd.Function`."""
-    own, surrogates = (each.gain(stage, key, x, direction) for each in (OWN, SURROGATES))
+    own, surrogates = (each.gain(stage, key, x, direction, draws=draws) for each in (OWN, SURROGATES))
     return (SURROGATES, surrogates) if surrogates > CLEARLY_BETTER * own else (OWN, own)
 
 
 def _best_backward(stage: Transform, key: Key, view: View, rng: torch.Generator) -> Backward:
     x = smooth_images(_TRIAL_IMAGES, view.shape, rng)
-    direction, is_true = _direction(stage, key, x, rng), view.traits.gradient == "true"
-    gain = partial(Backward.gain, stage=stage, key=key, x=x, direction=direction)
-    best, best_gain = (OWN, gain(OWN)) if is_true else _own_or_surrogates(stage, key, x, direction)
-    if direction.ndim != x.ndim or direction.shape[1] != x.shape[1]:
+    direction, is_true, draws = _direction(stage, key, x, rng), view.traits.gradient == "true", _draws(view)
+    gain = partial(Backward.gain, stage=stage, key=key, x=x, direction=direction, draws=draws)
+    best, best_gain = (OWN, gain(OWN)) if is_true else _own_or_surrogates(stage, key, x, direction, draws)
+    size_varies = any(run_fixed(stage, x, key, draw).shape != direction.shape for draw in range(1, draws))
+    if size_varies or direction.ndim != x.ndim or direction.shape[1] != x.shape[1]:
         return best
     identity = IDENTITY if direction.shape == x.shape else Backward("resampling", resampling(stage, key, view, rng))
     if (identity_gain := gain(identity)) > CLEARLY_BETTER * best_gain:

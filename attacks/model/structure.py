@@ -22,9 +22,9 @@ def correlation(one: Tensor, other: Tensor, axes: tuple[int, ...] | None = None)
     return float(torch.cosine_similarity(one.flatten(), other.flatten(), 0))
 
 
-def run_fixed(stage: Transform, x: Tensor, key: Key) -> Tensor:
-    """Always the same random draw."""
-    with seeded(x.device, "structure") as rng, recomputing(x):
+def run_fixed(stage: Transform, x: Tensor, key: Key, draw: int = 0) -> Tensor:
+    """Always the same random draw, for each number."""
+    with seeded(x.device, "structure", *([draw] if draw else [])) as rng, recomputing(x):
         return allowing_backward(lambda x: stage(x, key, rng), x.clone())
 
 
