@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -151,12 +150,6 @@ def check_order(chain: Attack, place: Place) -> None:
 
 
 def shipped_sections() -> dict[str, Table]:
-    return _parse_shipped(SHIPPED.read_bytes())
-
-
-@cache
-def _parse_shipped(_content: bytes) -> dict[str, Table]:
-    """Cached until the file is edited, since parsing it takes longer than a small `bench.evaluate`."""
     return _read_sections(SHIPPED)
 
 

@@ -4,6 +4,7 @@ import math
 import re
 import warnings
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -124,10 +125,16 @@ def read_document(path: Path, what: str = "a registry") -> Table:
     return Table({}, Place(path)) if document is None else as_table(document, Place(path, 1), what)
 
 
+@lru_cache
+def _compose(text: bytes | str) -> Any:
+    """Cached, since composing the shipped registry takes longer than a small `bench.evaluate`."""
+    with warnings.catch_warnings(action="ignore", category=YAMLWarning):
+        return YAML(typ="safe", pure=True).compose(text)
+
+
 def parse(text: bytes | str, path: Path) -> Any:
     try:
-        with warnings.catch_warnings(action="ignore", category=YAMLWarning):
-            root = YAML(typ="safe", pure=True).compose(text)
+        root = _compose(text)
     except MarkedYAMLError as error:
         hint = next((f"; {fix}" for sign, fix in _FIXES.items() if sign in f"{error.context} {error.problem}"), "")
         if b"\xc2\xa0" in (text.encode() if isinstance(text, str) else text):

@@ -5,6 +5,7 @@ import inspect
 import json
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
@@ -14,6 +15,8 @@ from torch import nn
 from bench.config.document import Place, Table
 from bench.config.spelling import respelled, validated
 from bench.errors import unknown
+
+_type_hints = lru_cache(get_type_hints)  # a registry asks for the same few classes a thousand times
 
 
 def field_names(cls: Any) -> set[str]:
@@ -79,7 +82,7 @@ def tidied(cls: Any, table: Table) -> Table:
 
 def _hints(cls: Any, place: Place) -> dict[str, Any]:
     try:
-        return get_type_hints(cls)
+        return _type_hints(cls)
     except NameError as error:
         raise place.error(f"the annotations of {cls.__name__} cannot be read: {error}; import it") from None
 
