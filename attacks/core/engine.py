@@ -11,13 +11,14 @@ from torch import Tensor
 from bench.attacks.core.ball import per_image
 from bench.attacks.core.evasion import as_ordinary, can_reject, folded
 from bench.attacks.core.losses import Loss, others, spread
+from bench.attacks.core.stacking import CHECKED_COPIES, STACKED_DRAWS, draws_are_independent, stacked
 from bench.attacks.core.tuning import Precision, tuned
 from bench.attacks.core.view import View
 from bench.defenses.core.defense import Defense
 from bench.defenses.core.gradients import input_gradient, without_masks
 from bench.defenses.core.model import Model
 from bench.defenses.core.rejection import is_rejection
-from bench.defenses.core.speedups import FastModel
+from bench.defenses.core.speedups import FastModel, is_plain_float32
 
 # Rounding differs with the batch an image is in. A win must be this share of the logits' spread to hold in any.
 SAFE_SHARE = 1e-5
@@ -32,6 +33,9 @@ class Evaluation(NamedTuple):
     labels: Tensor  # the model's own decision: for an ensemble, its vote
     gradient: Tensor
 
+    def split(self, parts: int) -> list["Evaluation"]:
+        return [Evaluation(*each) for each in zip(*(values.tensor_split(parts) for values in self), strict=True)]
+
 
 class Engine:
     """Losses and gradients of the attacker's model, averaged over its keys and random draws, in batches that fit.
@@ -45,11 +49,12 @@ class Engine:
             raise PermissionError("this attack uses weights, but does not list them in `needs`")
         self.view = view
         self.rng = rng
-        self.passes = [self._tuned(model, precision) for model in view.models] * view.draws
+        self.models = [self._tuned(model, precision) for model in view.models]
         # Dropping a fooled image is safe only if it is certain to fool the deployed model too.
         self.exact = view.deployed and not view.traits.random
         self.repeatable = not (view.traits.random or view.traits.noisy_gradient or view.traits.batch_dependent)
         self._is_first_gradient = True
+        self._can_stack = False if is_plain_float32() or view.traits.batch_dependent else None  # None until checked
 
     @torch.no_grad()
     def logits(self, x: Tensor) -> Tensor:
@@ -73,13 +78,13 @@ class Engine:
 
     @torch.no_grad()
     def can_reject(self, x: Tensor) -> bool:
-        return can_reject(self.view.model.defense, self._logits(self.passes[0], x[:1]), self.view.classes)
+        return can_reject(self.view.model.defense, self._logits(self.models[0], x[:1]), self.view.classes)
 
     @torch.no_grad()
     def confirm(self, x: Tensor, labels: Tensor, targeted: bool = False, lead: float = 0.0) -> Tensor:
         """Which images miss their label (or reach it, if it is a target) in float32, by `lead` and a safe margin."""
         verdicts = []
-        for part, part_labels in self._batches(x, labels):
+        for part, part_labels in _batches(self.view.batch, x, labels):
             logits = self._logits(self._in_float32, part)
             doubt = lead + SAFE_SHARE * spread(logits)[..., None]
             label = torch.nn.functional.one_hot(part_labels, logits.shape[2])
@@ -101,12 +106,8 @@ class Engine:
         self.view.notes.forward_passes += len(x)
         return without_masks(fast.run(lambda model: model.logits(x.clone(), self.rng), x))
 
-    def _batches(self, *tensors: Tensor, most: int | None = None) -> Iterator[tuple[Tensor, ...]]:
-        size = self.view.batch if most is None else min(self.view.batch, max(most, 1))
-        return zip(*(tensor.split(size) for tensor in tensors), strict=True)
-
     def _mean_logits(self, x: Tensor) -> Tensor:
-        draws = (self._logits(fast, x) for fast in self.passes)
+        draws = (self._logits(fast, x) for fast in self.models * self.view.draws)
         ordinary = (self._ordinary(each, x, [])[0] if self._rejects(each) else each for each in draws)
         return torch.stack([each.mean(0) for each in ordinary]).mean(0)
 
@@ -129,20 +130,34 @@ class Engine:
     def _gradient(
         self, x: Tensor, loss: Loss, arguments: tuple[Tensor, ...], fold: bool, backward: bool = True
     ) -> Evaluation:
-        # A GPU that runs out of memory raises, and is tried with fewer images. A CPU's process is killed.
-        most = None if x.is_cuda else _CPU_MEGABYTES // max(self.view.traits.gradient_megabytes, 1)
-        batches = self._batches(x, *arguments, most=most)
+        batches = _batches(self._gradient_batch, x, *arguments)
         parts = [self._evaluate(_off_edges(part), loss, rest, fold, backward) for part, *rest in batches]
         return parts[0] if len(parts) == 1 else Evaluation(*map(torch.cat, zip(*parts, strict=True)))
 
+    @cached_property
+    def _gradient_batch(self) -> int:
+        """A GPU that runs out of memory raises, and is tried with fewer images. A CPU's process is killed."""
+        fitting = max(_CPU_MEGABYTES // max(self.view.traits.gradient_megabytes, 1), 1)
+        return self.view.batch if self.view.device.type == "cuda" else min(self.view.batch, fitting)
+
     def _evaluate(self, x: Tensor, loss: Loss, arguments: list[Tensor], fold: bool, backward: bool) -> Evaluation:
-        if backward:
-            self.view.notes.gradient_passes += len(x) * len(self.passes)
-        else:
-            self.view.notes.forward_passes += len(x) * len(self.passes)
-        tracks = backward and self.view.traits.tracks_gradients
-        one_pass = partial(self._one_pass, x=x, loss=loss, arguments=arguments, fold=fold, tracks=tracks)
-        first, *rest = (fast.run(one_pass, x, tracks) for fast in self.passes)
+        notes, draws, tracks = self.view.notes, self.view.draws, backward and self.view.traits.tracks_gradients
+
+        def run(fast: FastModel, copies: int, rows: slice = slice(None)) -> Evaluation:
+            images, *rest = (stacked(each[rows], copies) for each in (x, *arguments))
+            notes.gradient_passes += len(images) * backward
+            notes.forward_passes += len(images) * (not backward)
+            one_pass = partial(self._one_pass, x=images, loss=loss, arguments=rest, fold=fold, tracks=tracks)
+            return fast.run(one_pass, images, tracks)
+
+        room = min(self._gradient_batch // len(x), draws) if len(x) else 1
+        if room > 1 and tracks and self._can_stack is None:
+            count = min(CHECKED_COPIES, self._gradient_batch)
+            self._can_stack = draws_are_independent(lambda: run(self.models[0], count, slice(1)).gradient)
+            notes.speedups = sorted({*notes.speedups, *[STACKED_DRAWS] * self._can_stack})
+        passes = math.ceil(draws / room) if self._can_stack else draws
+        sizes = [len(range(number, draws, passes)) for number in range(passes)]
+        first, *rest = (each for size in sizes for fast in self.models for each in run(fast, size).split(size))
         if not rest:
             return first
         losses, logits, _, gradients = (torch.stack(values) for values in zip(first, *rest, strict=True))
@@ -172,6 +187,10 @@ class Engine:
         self.view.notes.gradients += len(flat)
         self.view.notes.zero_gradients += int((flat == 0).all(1).sum())
         self.view.notes.non_finite_gradients += int((~flat.isfinite()).any(1).sum())
+
+
+def _batches(size: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    return zip(*(tensor.split(size) for tensor in tensors), strict=True)
 
 
 def _made_finite(result: Evaluation) -> Evaluation:

@@ -52,7 +52,7 @@ def searches(monkeypatch):
     seen, search = [], FMN.search
 
     def recording(step, closest, index, ball):
-        seen.append((BFLOAT16 in closest.engine.passes[0].speedups, len(index)))
+        seen.append((BFLOAT16 in closest.engine.models[0].speedups, len(index)))
         search(step, closest, index, ball)
 
     monkeypatch.setattr(FMN, "search", recording)

@@ -1,0 +1,28 @@
+"""Several draws of a random model in one pass, as copies of the images. On few images that is many times as fast."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from bench.attacks.core.ball import unit
+
+STACKED_DRAWS = "stacked-draws"  # its name among the speed-ups
+CHECKED_COPIES = 8  # at most
+_CHECKED_PASSES = 8
+_MOST_SHARED = 0.025  # of a draw's own variance; the mean of 20 stacked draws then varies at most 1.5 times as much
+
+
+def stacked(tensor: Tensor, copies: int) -> Tensor:
+    return tensor if copies == 1 else torch.cat([tensor] * copies)
+
+
+def draws_are_independent(gradients_of_copies: Callable[[], Tensor]) -> bool:
+    """Whether copies in one pass differ as much as those in separate passes, by an analysis of variance.
+
+    Much code draws once for the whole batch, as for a random crop, and its copies would all meet that one draw.
+    """
+    gradients = torch.stack([unit(gradients_of_copies(), "l2").flatten(1) for _ in range(_CHECKED_PASSES)])
+    own = gradients.var(1).mean(0).sum()
+    shared = gradients.mean(1).var(0).sum() - own / gradients.shape[1]
+    return bool(shared < _MOST_SHARED * own and own > 0)
