@@ -11,7 +11,7 @@ from torch import Tensor
 from bench.attacks.core.ball import per_image
 from bench.attacks.core.evasion import as_ordinary, can_reject, folded
 from bench.attacks.core.losses import Loss, others, spread
-from bench.attacks.core.stacking import CHECKED_COPIES, STACKED_DRAWS, draws_are_independent, stacked
+from bench.attacks.core.stacking import CHECKED_COPIES, STACKED_DRAWS, draws_are_independent, stack_sizes, stacked
 from bench.attacks.core.tuning import Precision, tuned
 from bench.attacks.core.view import View
 from bench.defenses.core.defense import Defense
@@ -150,14 +150,13 @@ class Engine:
             one_pass = partial(self._one_pass, x=images, loss=loss, arguments=rest, fold=fold, tracks=tracks)
             return fast.run(one_pass, images, tracks)
 
-        room = min(self._gradient_batch // len(x), draws) if len(x) else 1
+        room = min(self._gradient_batch // max(len(x), 1), draws)  # for copies of the images
         if room > 1 and tracks and self._can_stack is None:
-            count = min(CHECKED_COPIES, self._gradient_batch)
-            self._can_stack = draws_are_independent(lambda: run(self.models[0], count, slice(1)).gradient)
+            copies = min(CHECKED_COPIES, self._gradient_batch)
+            self._can_stack = draws_are_independent(lambda: run(self.models[0], copies, slice(1)).gradient)
             notes.speedups = sorted({*notes.speedups, *[STACKED_DRAWS] * self._can_stack})
-        passes = math.ceil(draws / room) if self._can_stack else draws
-        sizes = [len(range(number, draws, passes)) for number in range(passes)]
-        first, *rest = (each for size in sizes for fast in self.models for each in run(fast, size).split(size))
+        stacks = stack_sizes(draws, room if self._can_stack else 1)
+        first, *rest = (each for size in stacks for fast in self.models for each in run(fast, size).split(size))
         if not rest:
             return first
         losses, logits, _, gradients = (torch.stack(values) for values in zip(first, *rest, strict=True))

@@ -1,5 +1,6 @@
 """Several draws of a random model in one pass, as copies of the images. On few images that is many times as fast."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -15,6 +16,12 @@ _MOST_SHARED = 0.025  # of a draw's own variance; the mean of 20 stacked draws t
 
 def stacked(tensor: Tensor, copies: int) -> Tensor:
     return tensor if copies == 1 else torch.cat([tensor] * copies)
+
+
+def stack_sizes(draws: int, room: int) -> list[int]:
+    """How many draws each pass takes: as evenly as can be, so that few batch sizes occur."""
+    passes = math.ceil(draws / room)
+    return [len(range(number, draws, passes)) for number in range(passes)]
 
 
 def draws_are_independent(gradients_of_copies: Callable[[], Tensor]) -> bool:
