@@ -63,7 +63,8 @@ def scaled_down(study):
 @pytest.mark.full
 @pytest.mark.parametrize("name", [*THESIS, "cifar10-cpu", "cifar10-gpu", "broken-defenses"])
 def test_it_runs_when_scaled_down(name, tmp_path):
-    images, labels = np.random.default_rng(0).integers(256, size=(16, 3, 16, 16), dtype=np.uint8), np.arange(16) % 4
+    side = 32 if name == "thesis-protection" else 16  # the largest block; recovering SRP's key costs side**4
+    images, labels = np.random.default_rng(0).integers(256, size=(16, 3, side, side), dtype=np.uint8), np.arange(16) % 4
     np.savez(tmp_path / "tiny.npz", x_train=images, y_train=labels, x_test=images[:4], y_test=labels[:4])
     (tmp_path / "registry.yaml").write_text(TINY)
     (tmp_path / "thin.py").write_text(THIN)
