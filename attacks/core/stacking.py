@@ -12,6 +12,7 @@ STACKED_DRAWS = "stacked-draws"  # its name among the speed-ups
 CHECKED_COPIES = 8  # at most
 _CHECKED_PASSES = 8
 _MOST_SHARED = 0.025  # of a draw's own variance; the mean of 20 stacked draws then varies at most 1.5 times as much
+_LEAST_VARIANCE = 1e-3  # of a unit gradient; less may be rounding, and says nothing of how the model draws
 
 
 def stacked(tensor: Tensor, copies: int) -> Tensor:
@@ -32,4 +33,4 @@ def draws_are_independent(gradients_of_copies: Callable[[], Tensor]) -> bool:
     gradients = torch.stack([unit(gradients_of_copies(), "l2").flatten(1) for _ in range(_CHECKED_PASSES)])
     own = gradients.var(1).mean(0).sum()
     shared = gradients.mean(1).var(0).sum() - own / gradients.shape[1]
-    return bool(shared < _MOST_SHARED * own and own > 0)
+    return bool(shared < _MOST_SHARED * own and own > _LEAST_VARIANCE)

@@ -8,6 +8,7 @@ import torch
 from bench.api.matrices import plain_float32
 from bench.attacks.core.engine import Engine
 from bench.attacks.core.losses import cross_entropy
+from bench.attacks.core.stacking import draws_are_independent
 from bench.attacks.core.threat import Threat
 from bench.attacks.gradient.pgd import PGD
 from bench.defenses import Defense
@@ -64,3 +65,8 @@ def test_the_mean_is_as_near_the_true_one_as_with_separate_passes(size, engine_f
     assert 0.7 < errors(together) / errors(separate) < 1.4
     assert "stacked-draws" in set(together.view.notes.speedups) - set(separate.view.notes.speedups)
     assert together.view.notes.gradient_passes == separate.view.notes.gradient_passes + 8 * 8  # with the check
+
+
+def test_copies_that_differ_by_rounding_alone_are_no_evidence():
+    gradient, rounding = torch.randn(1, 3, 8, 8), 1e-6 * torch.randn(8, 3, 8, 8)
+    assert not draws_are_independent(lambda: gradient + rounding)
