@@ -1,4 +1,4 @@
-"""Several draws of a random model in one pass, as copies of the images. On few images that is many times as fast."""
+"""Several draws of a random model in one pass, as copies of the images. It saves most on few images."""
 
 import math
 from collections.abc import Callable

@@ -15,7 +15,7 @@ def keep_freed_memory() -> None:
     """By default glibc returns a pass's activations to the system, and the next pass faults every page in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # its documented upper limit
         libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
