@@ -11,6 +11,7 @@ from torch.nn import functional
 from bench.attacks.core.rewired import Transform
 from bench.attacks.core.steps import State
 from bench.attacks.core.surrogates import with_surrogate_gradients
+from bench.attacks.core.view import View
 from bench.attacks.model.structure import run_fixed
 from bench.defenses.core.blocks import from_blocks, to_blocks
 from bench.defenses.core.defense import straight_through
@@ -20,8 +21,13 @@ from bench.defenses.core.memory import is_out_of_memory
 
 TRIAL_STEP = 8 / 255
 CLEARLY_BETTER = 1.05
+_TRIAL_DRAWS = 16  # of a random model: what suits one draw may be of no use on the others
 _NO_BACKWARD_PASS = -1e-9  # as a gain: below that of any other
 _GRADIENT_SCALE = 1e-4  # as small as real gradients, or noise added to them would go unnoticed
+
+
+def trial_draws(view: View) -> int:
+    return _TRIAL_DRAWS if view.traits.random else 1
 
 
 class Backward(NamedTuple):

@@ -11,7 +11,7 @@ from bench.attacks.core.rewired import Transform, rewire
 from bench.attacks.core.steps import Prepare, State
 from bench.attacks.core.traits import probe_backward
 from bench.attacks.core.view import View, smooth_images
-from bench.attacks.model.backward import CLEARLY_BETTER, IDENTITY, OWN, SURROGATES, TRIAL_STEP, Backward
+from bench.attacks.model.backward import CLEARLY_BETTER, IDENTITY, OWN, SURROGATES, TRIAL_STEP, Backward, trial_draws
 from bench.attacks.model.structure import linear_map, resampling, run_fixed
 from bench.defenses.core.keys import Key
 from bench.defenses.core.model import Classifier
@@ -20,7 +20,6 @@ from bench.defenses.core.network import Network
 _STAGES = ("release", "transform")
 _WIDE_STEP = 32 / 255
 _TRIAL_IMAGES = 16
-_TRIAL_DRAWS = 16  # of a random model: what suits one draw may be of no use on the others
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +43,9 @@ class BPDA(Prepare):
                     x = member.preprocess(view.examples(min(_TRIAL_IMAGES, view.batch)), rng)
                 head = partial(member.defense.logits, member.network)
                 direction = _direction(head, member.key, x, rng)
-                state |= _own_or_surrogates(head, member.key, x, direction, _draws(view))[0].stored(f"{name}.logits")
+                state |= _own_or_surrogates(head, member.key, x, direction, trial_draws(view))[0].stored(
+                    f"{name}.logits"
+                )
         return state
 
     def apply(self, view: View, state: State) -> View:
@@ -71,10 +72,6 @@ def _unmask(member: Classifier, state: State, name: str) -> Classifier:
     return rewire(member, logits=logits, **stages)
 
 
-def _draws(view: View) -> int:
-    return _TRIAL_DRAWS if view.traits.random else 1
-
-
 @torch.no_grad()
 def _direction(stage: Transform, key: Key, x: Tensor, rng: torch.Generator) -> Tensor:
     return torch.randn(run_fixed(stage, x, key).shape, generator=rng, device=x.device)
@@ -88,7 +85,7 @@ def _own_or_surrogates(stage: Transform, key: Key, x: Tensor, direction: Tensor,
 
 def _best_backward(stage: Transform, key: Key, view: View, rng: torch.Generator) -> Backward:
     x = smooth_images(_TRIAL_IMAGES, view.shape, rng)
-    direction, is_true, draws = _direction(stage, key, x, rng), view.traits.gradient == "true", _draws(view)
+    direction, is_true, draws = _direction(stage, key, x, rng), view.traits.gradient == "true", trial_draws(view)
     gain = partial(Backward.gain, stage=stage, key=key, x=x, direction=direction, draws=draws)
     best, best_gain = (OWN, gain(OWN)) if is_true else _own_or_surrogates(stage, key, x, direction, draws)
     size_varies = any(run_fixed(stage, x, key, draw).shape != direction.shape for draw in range(1, draws))

@@ -14,7 +14,7 @@ from bench.attacks.core.steps import Prepare, State
 from bench.attacks.core.surrogates import with_surrogate_gradients
 from bench.attacks.core.traits import probe_backward
 from bench.attacks.core.view import View
-from bench.attacks.model.backward import OWN, Backward
+from bench.attacks.model.backward import OWN, Backward, trial_draws
 from bench.attacks.model.structure import linear_map, run_fixed
 from bench.defenses.core.defense import straight_through
 from bench.defenses.core.keys import Key
@@ -101,7 +101,7 @@ def _fitted(stage: Transform, key: Key, view: View, steps: int, rng: torch.Gener
         candidates.append(Backward("linear", (matrix,)))
     x = x[:_TRIAL_IMAGES]
     direction = torch.randn(run_fixed(stage, x, key).shape, generator=rng, device=x.device)
-    return max(candidates, key=lambda each: each.gain(stage, key, x, direction))
+    return max(candidates, key=lambda each: each.gain(stage, key, x, direction, draws=trial_draws(view)))
 
 
 @torch.enable_grad()

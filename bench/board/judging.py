@@ -72,7 +72,7 @@ class JudgedModel:
         rejects = within_memory(partial(probe_rejection, spec, model, dataset, x), PROBE_IMAGES)
         self.traits, self.everything = replace(traits, rejects=rejects), np.arange(protocol.samples)
         self._stream = secrets.token_hex(16)  # draws that no submitter could have fitted images to
-        self.trials = self._judge(_BATCH, "").trials
+        self.trials = self._judge(_BATCH).trials
 
     def clean(self) -> Draws:
         return self._counted(self.x, self.everything, attacked=False)
@@ -86,13 +86,13 @@ class JudgedModel:
         if proposed.shape == x.shape:  # a GPU divides by 255 otherwise, which L0 would count as a change to every value
             proposed = torch.where((proposed - x).abs() <= _LAST_BIT, x, proposed)
         try:
-            return self._judge(_BATCH, "").admit(x, proposed, self.protocol.threat.ball, minimum_norm=False)
+            return self._judge(_BATCH).admit(x, proposed, self.protocol.threat.ball, minimum_norm=False)
         except InvalidImagesError as error:
             raise RefusedError(f"the threat does not permit its images: {error}") from None
 
     def judged(self, images: Tensor, positions: NDArray[np.int64], unfooled: Draws | None = None) -> Judged:
         counts = (self.unfooled(images, positions) if unfooled is None else unfooled).sum(0).tolist()
-        others = self._counted(images, positions, True, "selection").sum(0).tolist() if self.traits.random else counts
+        others = self._selection(images, positions) if self.traits.random else counts
         return Judged(positions=positions.tolist(), unfooled=counts, selection=others)
 
     def is_borderline(self, image: Tensor) -> bool:
@@ -104,28 +104,28 @@ class JudgedModel:
         best, second = logits.topk(2).values.T
         if (best - second <= _TIE * logits[:, : self.classes].abs().amax(1)).any():
             return True
-        return len(self._predictions(torch.cat([image[None], (image + _JITTER * noise).clamp(0, 1)]), "").unique()) > 1
+        return len(self._predictions(torch.cat([image[None], (image + _JITTER * noise).clamp(0, 1)])).unique()) > 1
 
-    def _counted(self, images: Tensor, positions: NDArray[np.int64], attacked: bool, purpose: str = "") -> Draws:
-        predictions = self._predictions(images, purpose)
+    def _counted(self, images: Tensor, positions: NDArray[np.int64], attacked: bool) -> Draws:
+        predictions = self._predictions(images)
         return ((predictions == self.y[positions]) | (attacked & (predictions == REJECTED))).numpy()
 
-    def _predictions(self, images: Tensor, purpose: str) -> Tensor:
-        def attempt(batch: int) -> Tensor:
-            judge = self._judge(batch, purpose)
-            return judge.predictions(self.model, images.to(self.loader.device), judge.trials).cpu()
+    def _selection(self, images: Tensor, positions: NDArray[np.int64]) -> list[int]:
+        x, y = images.to(self.loader.device), self.y[positions].to(self.loader.device)
+        return within_memory(lambda batch: self._judge(batch).selection(x, y)[0], _BATCH)
 
-        return within_memory(attempt, _BATCH)
+    def _predictions(self, images: Tensor) -> Tensor:
+        x = images.to(self.loader.device)
+        return within_memory(lambda batch: self._judge(batch).predictions(self.model, x, self.trials).cpu(), _BATCH)
 
-    def _judge(self, batch: int, purpose: str) -> Judge:
-        traits, stream = self.traits, (self._stream, purpose)
+    def _judge(self, batch: int) -> Judge:
         return Judge(
             model=self.model,
-            random=traits.random,
+            random=self.traits.random,
             batch=batch,
-            stream=stream,
+            stream=(self._stream,),
             classes=self.classes,
-            rejects=traits.rejects,
+            rejects=self.traits.rejects,
         )
 
 

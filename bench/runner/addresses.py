@@ -12,11 +12,11 @@ from bench.defenses.core.modules import held
 from bench.defenses.core.speedups import is_plain_float32
 from bench.ids.content import digest
 from bench.models.loader import ModelLoader
-from bench.runner.judge import Judge
+from bench.runner.judge import CONFIRMING_DRAWS, Judge
 
 
-def clean_cell_id(model: str, seed: int) -> str:
-    return digest("clean", model, seed, Judge.results_version)
+def clean_cell_id(model: str, seed: int, is_random: bool) -> str:
+    return digest("clean", model, seed, Judge.results_version, *[CONFIRMING_DRAWS] * is_random)
 
 
 def chain_address(loader: ModelLoader, spec: ModelSpec, chain: Chain) -> list[object]:

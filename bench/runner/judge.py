@@ -20,6 +20,8 @@ from bench.observations import Notes
 
 FRESH_DRAWS = 20  # a random defense's reported correctness
 SELECTION_DRAWS = 20  # other draws, on which the strongest candidate is chosen: choosing on the same would flatter it
+# An image that is right once in thirty is wrong on all of those draws half of the time, and would be attacked no more.
+CONFIRMING_DRAWS = 80
 
 Outcomes = dict[str, list[Any]]  # a name, and one value per image
 
@@ -54,16 +56,11 @@ class Judge:
 
         `margin` only tells a suite which images are worth more effort.
         """
-
-        def unfooled(predictions: Tensor) -> list[int]:
-            return _count((predictions == y) | (predictions == REJECTED))
-
         draws = self._logits(self.model, x, self.trials, "fresh")
         predictions = self._decide(self.model, draws)
-        outcomes: Outcomes = {"hits": unfooled(predictions) if attacked else _count(predictions == y)}
+        outcomes: Outcomes = {"hits": _count(_unfooled(predictions, y) if attacked else predictions == y)}
         if self.random:
-            draws = self._logits(self.model, x, SELECTION_DRAWS, "selection")
-            outcomes["selection"] = unfooled(self._decide(self.model, draws))
+            outcomes["selection"], draws = self.selection(x, y)
         if self.rejects and self.classes:
             if attacked:
                 draws = [as_ordinary(each, self.model.defense.vote(each), y, self.classes, folded)[0] for each in draws]
@@ -73,6 +70,20 @@ class Judge:
             outcomes["on_target"] = _count(predictions == targets)
         margins = torch.stack([margin(without_masks(member), y) for logits in draws for member in logits]).mean(0)
         return outcomes | {"margin": [float(f"{value:.4g}") for value in margins.nan_to_num().tolist()]}
+
+    def selection(self, x: Tensor, y: Tensor) -> tuple[list[int], list[Tensor]]:
+        """On how many selection draws each image fails to fool a random model, and the logits of those draws.
+
+        A count of 0 is final, so it becomes 1 unless the image fools the model on all confirming draws as well.
+        """
+        draws = self._logits(self.model, x, SELECTION_DRAWS, "selection")
+        counts = _unfooled(self._decide(self.model, draws), y).sum(0)
+        for start in range(0, CONFIRMING_DRAWS, SELECTION_DRAWS):
+            if not (fools := counts == 0).any():
+                break
+            more = self._logits(self.model, x[fools], SELECTION_DRAWS, f"confirming {start}")
+            counts[fools] = _unfooled(self._decide(self.model, more), y[fools]).any(0).long()
+        return counts.tolist(), draws
 
     def certify(self, x: Tensor, y: Tensor) -> list[dict[str, Any]]:
         """The defense's certificate for each image, if it gives any. Its radius is None unless the label is right."""
@@ -173,6 +184,10 @@ class Judge:
 
 def _architecture(model: Model) -> list[list[str]]:
     return [list(member.network.state_dict()) for member in model.members]
+
+
+def _unfooled(predictions: Tensor, y: Tensor) -> Tensor:
+    return (predictions == y) | (predictions == REJECTED)
 
 
 def _count(correct: Tensor) -> list[int]:

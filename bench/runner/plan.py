@@ -133,7 +133,8 @@ class _ModelPlanner:
         self.address = planner.addresses[model] = planner.addresses.get(model) or self.loader.address(self.spec)
         self.record = planner.record_of(model, self.address) if self.address else None
         self.traits = self.record.traits if self.record else planner.assumed.get(model)
-        self.clean = clean_cell_id(self.record.id if self.record else model.name, self.spec.seed)
+        is_random = bool(self.traits and self.traits.random)
+        self.clean = clean_cell_id(self.record.id if self.record else model.name, self.spec.seed, is_random)
         self.keyed = self.loader.is_keyed(self.spec)
         self.stale = any(checkpoint.stale for checkpoint in self.checkpoints)
         ids = [self.address, *(checkpoint.current.name for checkpoint in self.checkpoints)]

@@ -20,7 +20,7 @@ from bench.runner.jobs.attack import AttackJob
 from bench.runner.jobs.base import spans
 from bench.runner.jobs.planted import PlantedJob, PlantedTask
 from bench.runner.jobs.stages import stages
-from bench.runner.judge import FRESH_DRAWS, SELECTION_DRAWS
+from bench.runner.judge import CONFIRMING_DRAWS, FRESH_DRAWS, SELECTION_DRAWS
 from bench.runner.plan import Plan
 from bench.scoring.planted import ROUND
 
@@ -139,7 +139,8 @@ class _Attacker:
         pace, last, random = self.pace, chain[-1], self.setting.traits.random
         before = [step.expected_work(self.setting) for step in chain if isinstance(step, Prepare)]
         is_bare, models = any(work.bare for work in before), math.prod(work.models for work in before)
-        judging = (FRESH_DRAWS + SELECTION_DRAWS if random else 1) * pace.model.forward
+        confirming = CONFIRMING_DRAWS * max(1 - surviving, 0) if isinstance(last, Perturb) else 0
+        judging = (FRESH_DRAWS + SELECTION_DRAWS + confirming if random else 1) * pace.model.forward
         if not isinstance(last, Perturb):
             return images * (models + 2) * judging  # also behind the owner's key, and behind none
         work, each = last.expected_work(self.setting), pace.network if is_bare else pace.model

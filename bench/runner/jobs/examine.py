@@ -90,7 +90,7 @@ class ExamineJob(Job):
         if certificates := judge.certify(x, y):
             names = _names(dataset, start, stop)
             outcomes["certificate"] = [each | {"image": name} for each, name in zip(certificates, names, strict=True)]
-        cell = clean_cell_id(record.id, self.spec.seed)
+        cell = clean_cell_id(record.id, self.spec.seed, traits.random)
         return Chunk(cell=cell, start=start, stop=stop, trials=judge.trials, outcomes=outcomes, examples=examples)
 
     def _examples(self, model: Model, judge: Judge, x: Tensor, y: Tensor) -> bytes:
