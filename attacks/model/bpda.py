@@ -43,9 +43,8 @@ class BPDA(Prepare):
                     x = member.preprocess(view.examples(min(_TRIAL_IMAGES, view.batch)), rng)
                 head = partial(member.defense.logits, member.network)
                 direction = _direction(head, member.key, x, rng)
-                state |= _own_or_surrogates(head, member.key, x, direction, trial_draws(view))[0].stored(
-                    f"{name}.logits"
-                )
+                backward, _ = _own_or_surrogates(head, member.key, x, direction, trial_draws(view))
+                state |= backward.stored(f"{name}.logits")
         return state
 
     def apply(self, view: View, state: State) -> View:

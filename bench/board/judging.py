@@ -24,7 +24,6 @@ from bench.config.models import ModelSpec
 from bench.config.protocols import Protocol
 from bench.defenses.core.gradients import without_masks
 from bench.defenses.core.parts import CPU
-from bench.defenses.core.rejection import REJECTED
 from bench.defenses.core.seeding import seeded
 from bench.defenses.core.speedups import float32_math
 from bench.errors import InputError
@@ -32,7 +31,7 @@ from bench.models.loader import ModelLoader
 from bench.runner.jobs.base import PLUGIN_ERRORS, explain
 from bench.runner.jobs.examine import PROBE_IMAGES, probe_rejection
 from bench.runner.jobs.memory import within_memory
-from bench.runner.judge import InvalidImagesError, Judge
+from bench.runner.judge import InvalidImagesError, Judge, is_hit
 from bench.runner.run import validate_model
 from bench.scoring.rows import FAILED, Row
 from bench.scoring.table import Results
@@ -107,8 +106,7 @@ class JudgedModel:
         return len(self._predictions(torch.cat([image[None], (image + _JITTER * noise).clamp(0, 1)])).unique()) > 1
 
     def _counted(self, images: Tensor, positions: NDArray[np.int64], attacked: bool) -> Draws:
-        predictions = self._predictions(images)
-        return ((predictions == self.y[positions]) | (attacked & (predictions == REJECTED))).numpy()
+        return is_hit(self._predictions(images), self.y[positions], attacked).numpy()
 
     def _selection(self, images: Tensor, positions: NDArray[np.int64]) -> list[int]:
         x, y = images.to(self.loader.device), self.y[positions].to(self.loader.device)

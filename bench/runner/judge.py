@@ -52,13 +52,10 @@ class Judge:
         return self._decide(model, self._logits(model, x, draws, "fresh"))
 
     def score(self, x: Tensor, y: Tensor, targets: Tensor | None = None, attacked: bool = False) -> Outcomes:
-        """A rejection is a miss on a clean image. On an attacked one it is a hit, since the attack has not won.
-
-        `margin` only tells a suite which images are worth more effort.
-        """
+        """`margin` only tells a suite which images are worth more effort."""
         draws = self._logits(self.model, x, self.trials, "fresh")
         predictions = self._decide(self.model, draws)
-        outcomes: Outcomes = {"hits": _count(_unfooled(predictions, y) if attacked else predictions == y)}
+        outcomes: Outcomes = {"hits": _count(is_hit(predictions, y, attacked))}
         if self.random:
             outcomes["selection"], draws = self.selection(x, y)
         if self.rejects and self.classes:
@@ -77,12 +74,12 @@ class Judge:
         A count of 0 is final, so it becomes 1 unless the image fools the model on all confirming draws as well.
         """
         draws = self._logits(self.model, x, SELECTION_DRAWS, "selection")
-        counts = _unfooled(self._decide(self.model, draws), y).sum(0)
+        counts = is_hit(self._decide(self.model, draws), y).sum(0)
         for start in range(0, CONFIRMING_DRAWS, SELECTION_DRAWS):
             if not (fools := counts == 0).any():
                 break
             more = self._logits(self.model, x[fools], SELECTION_DRAWS, f"confirming {start}")
-            counts[fools] = _unfooled(self._decide(self.model, more), y[fools]).any(0).long()
+            counts[fools] = is_hit(self._decide(self.model, more), y[fools]).any(0).long()
         return counts.tolist(), draws
 
     def certify(self, x: Tensor, y: Tensor) -> list[dict[str, Any]]:
@@ -186,8 +183,9 @@ def _architecture(model: Model) -> list[list[str]]:
     return [list(member.network.state_dict()) for member in model.members]
 
 
-def _unfooled(predictions: Tensor, y: Tensor) -> Tensor:
-    return (predictions == y) | (predictions == REJECTED)
+def is_hit(predictions: Tensor, y: Tensor, attacked: bool = True) -> Tensor:
+    """A rejection is a miss on a clean image. On an attacked one it is a hit, since the attack has not won."""
+    return (predictions == y) | (attacked & (predictions == REJECTED))
 
 
 def _count(correct: Tensor) -> list[int]:
