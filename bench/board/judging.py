@@ -108,7 +108,7 @@ class JudgedModel:
     def _counted(self, images: Tensor, positions: NDArray[np.int64], attacked: bool) -> Draws:
         return is_hit(self._predictions(images), self.y[positions], attacked).numpy()
 
-    def _selection(self, images: Tensor, positions: NDArray[np.int64]) -> list[int]:
+    def _selection(self, images: Tensor, positions: NDArray[np.int64]) -> list[float]:
         x, y = images.to(self.loader.device), self.y[positions].to(self.loader.device)
         return within_memory(lambda batch: self._judge(batch).selection(x, y)[0], _BATCH)
 

@@ -20,7 +20,7 @@ class Judged(Strict):
 
     positions: list[int]  # among the protocol's images
     unfooled: list[int]
-    selection: list[int]  # on other draws of a random model, by which images are compared
+    selection: list[float]  # on other draws of a random model, by which images are compared
 
     def joined(self, other: "Judged") -> "Judged":
         return Judged(**{name: values + getattr(other, name) for name, values in self})
@@ -50,7 +50,7 @@ class Measured(Strict):
     @classmethod
     def as_claimed(cls, claimed: Outcomes) -> "Measured":
         counts = claimed.attacked
-        packed = Judged(positions=list(range(len(counts))), unfooled=counts, selection=counts)
+        packed = Judged(positions=list(range(len(counts))), unfooled=counts, selection=list(counts))
         return cls(trials=claimed.trials, clean=claimed.clean, packed=packed)
 
     @property

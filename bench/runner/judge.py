@@ -68,18 +68,18 @@ class Judge:
         margins = torch.stack([margin(without_masks(member), y) for logits in draws for member in logits]).mean(0)
         return outcomes | {"margin": [float(f"{value:.4g}") for value in margins.nan_to_num().tolist()]}
 
-    def selection(self, x: Tensor, y: Tensor) -> tuple[list[int], list[Tensor]]:
-        """On how many selection draws each image fails to fool a random model, and the logits of those draws.
+    def selection(self, x: Tensor, y: Tensor) -> tuple[list[float], list[Tensor]]:
+        """How often in `SELECTION_DRAWS` each image fails to fool a random model, and the logits of those draws.
 
-        A count of 0 is final, so it becomes 1 unless the image fools the model on all confirming draws as well.
+        A count of 0 is final, so such an image gets confirming draws until it fails. Its count is then a fraction.
         """
         draws = self._logits(self.model, x, SELECTION_DRAWS, "selection")
-        counts = is_hit(self._decide(self.model, draws), y).sum(0)
-        for start in range(0, CONFIRMING_DRAWS, SELECTION_DRAWS):
+        counts = is_hit(self._decide(self.model, draws), y).sum(0).float()
+        for rounds, start in enumerate(range(0, CONFIRMING_DRAWS, SELECTION_DRAWS), 2):
             if not (fools := counts == 0).any():
                 break
             more = self._logits(self.model, x[fools], SELECTION_DRAWS, f"confirming {start}")
-            counts[fools] = is_hit(self._decide(self.model, more), y[fools]).any(0).long()
+            counts[fools] = is_hit(self._decide(self.model, more), y[fools]).sum(0) / rounds
         return counts.tolist(), draws
 
     def certify(self, x: Tensor, y: Tensor) -> list[dict[str, Any]]:

@@ -7,7 +7,7 @@ from bench.store.database import Store, StoredCell
 from bench.store.records import Chunk, Entry, ModelRecord
 
 _DRAWS = 20  # the judge's, for a random model. It needs torch, so a test keeps this equal to its own.
-_OUT_OF_TRIALS = ("hits", "selection", "rejected", "on_target", "matches", "found", "by_noise")
+_OUT_OF_TRIALS = ("hits", "rejected", "on_target", "matches", "found", "by_noise")
 _OTHER_COUNTS = {"plain_hits": 1, "owner_hits": 1, "owner_matches": 1, "queries": math.inf, "attacked": math.inf}
 _BORDERLINE_SHARE, _BORDERLINE_IMAGES = 0.02, 2  # two machines that share a cell may round these few differently
 
@@ -46,6 +46,8 @@ def _chunk_faults(chunk: Chunk, before: StoredCell) -> Iterator[str]:
         for value in values:
             if most and not (type(value) is int and 0 <= value <= most):
                 yield f"{name} holds {value!r}, which is no count" + f" out of {most}" * (most < math.inf)
+            if name == "selection" and not (type(value) in (int, float) and 0 <= value <= chunk.trials):
+                yield f"selection holds {value!r}, which is no count out of {chunk.trials}"
             if name == "distance" and not (value is None or (type(value) in (int, float) and value >= 0)):
                 yield f"distance holds {value!r}"
     pairs = zip(outcomes.get("hits", ()), outcomes.get("rejected", ()), strict=False)

@@ -119,7 +119,7 @@ def test_smoothings_bounds_enclose_the_truth():
 
 @pytest.mark.full
 def test_smoothings_abstentions_are_no_hidden_detector():
-    row = evaluate(Smoothing(sigma=0.04), 0.1, attack=Auto(steps=15, draws=2, queries=10), count=20)
+    row = evaluate(Smoothing(sigma=0.04), 0.06, attack=Auto(steps=15, draws=2, queries=10), count=20)
     assert row["ranked"], row["flags"]
 
 

@@ -29,7 +29,7 @@ from bench.store.records import Chunk
 
 
 class _Candidate(NamedTuple):
-    strength: int  # the lower, the stronger
+    strength: float  # the lower, the stronger
     margin: float
     hits: int
     image: Tensor
@@ -100,11 +100,11 @@ class ChunkAttack:
 
     def on_survivors(self, before: Outcomes, clean: Outcomes) -> Chunk:
         """A stage of a suite. Each image keeps the strongest candidate of this stage and those before it."""
-        counts: dict[str, Tensor] = {
-            name: torch.tensor(before[name]) for name in ("hits", "selection") if name in before
-        }
-        if "selection" in before and "rejected" in before:  # the source images, as candidates like any other
-            counts["hits"] += torch.tensor(before["rejected"])
+        counts = {"hits": torch.tensor(before["hits"])}
+        if "selection" in before:
+            counts["selection"] = torch.tensor(before["selection"], dtype=torch.float32)
+            # A rejected source image is a candidate like any other.
+            counts["hits"] += torch.tensor(before.get("rejected", 0))
         strength = "selection" if "selection" in counts else "hits"  # by which candidates are compared
         scale = torch.tensor(clean["margin"]).abs()
         scale.clamp_(min=0.1 * float(scale.mean()) + 1e-30)
@@ -154,7 +154,7 @@ class ChunkAttack:
             "position": self.start + np.array(list(self.candidates), np.int64),
             "images": torch.stack([each.image for each in kept]).numpy() if kept else x[:0],
             "hits": np.array([each.hits for each in kept], np.int64),
-            "strength": np.array([each.strength for each in kept], np.int64),
+            "strength": np.array([each.strength for each in kept], np.float64),
         }
         files.write(self.cell, *span, arrays)
 
