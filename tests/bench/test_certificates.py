@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from click.testing import CliRunner
+from scipy import stats
 
 import bench
 from bench import Certificate, Defense, Threat, reject
@@ -117,9 +118,17 @@ def test_smoothings_bounds_enclose_the_truth():
     assert row["certified_acc"] <= row["robust_acc"] and row["certified_confidence"] == pytest.approx(99.9)
 
 
+def best_against_smoothing(distances, sigma, eps):
+    """The robust accuracy that a step straight at a linear boundary leaves. An answer takes 13 of the 16 votes."""
+    right, wrong = (stats.binom.sf(12, 16, stats.norm.cdf(side / sigma)) for side in (distances, eps - distances))
+    return 100 * right.clip(max=1 - wrong).mean()
+
+
 @pytest.mark.full
-def test_smoothings_abstentions_are_no_hidden_detector():
-    row = evaluate(Smoothing(sigma=0.04), 0.06, attack=Auto(steps=15, draws=2, queries=10), count=20)
+def test_auto_meets_the_best_attack_on_smoothing_whose_abstentions_are_no_hidden_detector():
+    row = evaluate(Smoothing(sigma=0.04), 0.1, attack=Auto(steps=15, draws=2, queries=10), count=20)
+    best = best_against_smoothing(linear_case(20, norm="l2")[3].numpy(), 0.04, 0.1)
+    assert row["robust_acc"] == pytest.approx(best, abs=3) and best < row["clean_acc"] - 6
     assert row["ranked"], row["flags"]
 
 
