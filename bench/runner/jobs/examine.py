@@ -50,7 +50,7 @@ class ExamineJob(Job):
 
     @property
     def size(self) -> int:
-        return self.stop - self.start + (not self.record)
+        return self.stop - self.start
 
     @property
     def ids(self) -> list[str]:

@@ -113,3 +113,9 @@ def test_a_stage_that_a_job_announces_is_shown(tiny):
     log, events = io.StringIO(), [(job, None), (job, SimpleNamespace(epochs=0, stage="warm-up"))]
     list(progress.with_progress(events, [job], "study", tiny.workspace(), Console(file=log)))
     assert "Training 1/1: mine, seed 3, warm-up; 0/2 epochs, time left not known yet" in log.getvalue()
+
+
+def test_probing_a_model_counts_as_no_image_and_gives_no_estimate(tiny):
+    tiny.plan(samples=10)
+    Request(tiny.workspace(), "study", isolated=False).run(Console(file=(log := io.StringIO())))
+    assert "Clean images 1/1: standard, seed 0; 0/10 images, time left not known yet" in log.getvalue()
