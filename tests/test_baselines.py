@@ -25,6 +25,8 @@ def test_the_published_site_is_that_of_the_stored_results():
 
 @pytest.mark.full
 def test_no_baseline_is_trained_or_attacked_again(cifar10_folder):
-    names = ", ".join(results("cifar10-cpu")["defense"].unique())
+    rows = results("cifar10-cpu")
+    names = ", ".join(rows["defense"].unique())
     plan = bench("plan", "--matrix", "cifar10-entry", "--data", cifar10_folder, f"--set=matrix.defenses=[{names}]")
-    assert "stored" in plan and "to run" not in plan and "Training" not in plan, plan
+    on_site = rows.query("attack == 'auto' and threat in ('white-box', 'stolen-weights', 'cifar10-l2')")
+    assert f"Cells: {len(on_site)} stored" in plan and "Training" not in plan, plan
