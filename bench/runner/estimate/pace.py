@@ -33,7 +33,7 @@ _PASS_SECONDS = 0.1
 _TRAINING_PASS = 1.2  # in gradients for the input alone
 _TRIAL = PGD(steps=10)
 # The shares of images that survived `auto` on the shipped defenses.
-_IF_TRAINED_ON_ATTACKS, _IF_RANDOM = 0.4, 0.05
+_IF_TRAINED_ON_ATTACKS, _IF_RANDOM = 0.4, 0.3
 
 
 class Seconds(NamedTuple):
