@@ -29,4 +29,5 @@ def test_no_baseline_is_trained_or_attacked_again(cifar10_folder):
     names = ", ".join(rows["defense"].unique())
     plan = bench("plan", "--matrix", "cifar10-entry", "--data", cifar10_folder, f"--set=matrix.defenses=[{names}]")
     on_site = rows.query("attack == 'auto' and threat in ('white-box', 'stolen-weights', 'cifar10-l2')")
-    assert f"Cells: {len(on_site)} stored" in plan and "Training" not in plan, plan
+    assert f"Cells: {len(on_site)} stored, 1 to run." in plan, plan  # bart in L2, which is not published
+    assert "Training" not in plan, plan
